@@ -1,0 +1,7 @@
+// The kernels for AVX-512 with VNNI. Each instruction set is a module of its own, so that the
+// linker can never hand one's code to a processor that has only the other.
+#include "simd_avx512.h"
+// The kernels build on the header above.
+#include "bindings.h"
+
+PYBIND11_MODULE(_cpu_avx512, module) { bind(module); }

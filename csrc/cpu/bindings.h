@@ -1,0 +1,85 @@
+// The Python face of the kernels. Tensors arrive as the addresses of contiguous data, already
+// checked, and the caller keeps them alive. An address of 0 means "none".
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "ceiling.h"
+#include "kmeans.h"
+#include "pipeline.h"
+
+namespace py = pybind11;
+using Address = uintptr_t;
+using FormulaFields = std::tuple<float, float, float, float, bool, bool, bool, bool>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+inline std::unique_ptr<Cache> pack(Address keys, int64_t count, int dim, int classes,
+                                   Address labels, Address values, Address text, Address balance,
+                                   Address excluded, bool integers, bool bytes, bool winograd,
+                                   int threads) {
+  const Team team(threads);
+  auto cache = std::make_unique<Cache>();
+  cache->dim = dim;
+  cache->winograd = winograd && kHasWinograd;
+  cache->keys.assign(at<float>(keys), count, dim, team);
+  if (integers) cache->keys.pack(nullptr, bytes, team);
+  if (text) {
+    cache->text.emplace().assign(at<float>(text), classes, dim, team);
+    if (cache->keys.has_shorts) cache->text->pack(cache->keys.centre.data(), false, team);
+  }
+  cache->values = {classes, at<int64_t>(labels), at<float>(values)};
+  const int64_t width = cache->values.width();
+  if (values && width != classes) {
+    float* padded = cache->padded_values.reserve(count * width);
+    for (int64_t j = 0; j < count; ++j)
+      copy_padded(at<float>(values) + j * classes, classes, padded + j * width, width);
+    cache->values.dense = padded;
+  }
+  if (balance) copy_padded(at<float>(balance), classes, cache->balance.reserve(width), width);
+  float* penalties = cache->excluded.reserve(width);
+  for (int c = 0; c < width; ++c)
+    penalties[c] = c >= classes || (excluded && at<bool>(excluded)[c]) ? -kInfinity : 0;
+  return cache;
+}
+
+inline std::vector<int64_t> run(const Cache& cache, Address queries, int64_t count,
+                                const FormulaFields& fields, float tolerance, Address refactored,
+                                Address logits, Address labels, Address targets, Address places,
+                                float margin, int threads) {
+  const Formula formula = std::apply([](auto... field) { return Formula{field...}; }, fields);
+  const Results results{at<float>(refactored), at<float>(logits),   at<int64_t>(labels),
+                        at<int64_t>(targets),  at<int64_t>(places), margin};
+  return cache.run(at<float>(queries), count, formula, tolerance, results, Team(threads));
+}
+
+inline void kmeans(Address features, Address scales, int dim, Address order, Address starts,
+                   Address sizes, int64_t count, int k, int trials, Address draws, int iterations,
+                   int settled_rows, Address centroids, bool winograd, int threads) {
+  std::vector<ClassRows> classes;
+  for (int64_t i = 0; i < count; ++i) {
+    classes.push_back({at<int64_t>(order) + at<int64_t>(starts)[i], at<int64_t>(sizes)[i],
+                       at<double>(draws) + i * k * std::max(trials, 1),
+                       at<float>(centroids) + i * k * dim});
+  }
+  const KMeansJob job{at<float>(features), at<float>(scales), dim,    k,
+                      iterations,          settled_rows,      trials, winograd && kHasWinograd};
+  cluster_classes(job, std::move(classes), Team(threads));
+}
+
+inline void bind(py::module_& module) {
+  using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+  Team::stay_serial_after_fork();
+  py::class_<Cache>(module, "Cache", py::module_local());
+  module.def("pack", &pack, ReleaseGil());
+  module.def("run", &run, ReleaseGil());
+  module.def("kmeans", &kmeans, ReleaseGil());
+  module.def("ceilings", [] {
+    return std::tuple(measure_ceiling<float>(), measure_ceiling<int16_t>(),
+                      measure_ceiling<int8_t>());
+  });
+}

@@ -1,0 +1,70 @@
+// Which precision a step may use, given the error allowed in a row of logits.
+//
+// Errors of the integer products are modelled as sums of independent roundings. Scores that are
+// off by `noise` nats on keys that hold a share `mass` of the attention misplace a weight of
+// about noise * mass, which turns z by that times the keys' radius, and so moves the logits.
+#pragma once
+
+#include "panel.h"
+
+constexpr float kSigmas = 5;  // the worst of many rows, in standard deviations
+
+// Whether short products suffice for the exponent beta * (z . key).
+inline bool shorts_serve_cache(float noise, float beta, float tolerance) {
+  return kSigmas * noise * beta <= 0.8f * tolerance;
+}
+
+// Whether they suffice for the text term of a row whose logits have this scale.
+inline bool shorts_serve_text(float noise, float logit_scale, float scale, float tolerance) {
+  return kSigmas * noise * std::abs(logit_scale) <= 0.25f * tolerance * scale;
+}
+
+// CQR's share of the tolerance, for one query. Weights here are fractions of the total.
+class Budget {
+ public:
+  Budget(const Query& query, const Rows& keys, float tau, float beta, float tolerance)
+      : query_(query), keys_(keys), tau_(tau) {
+    // A query attends to keys that lie about as far from the centre as it does.
+    radius_ = std::max({keys.rms_radius, std::min(query.radius, keys.max_radius), 1e-9f});
+    // The cache term responds to a turn of z in second order, the text term in first.
+    const float response = (std::max(beta, 10.f) * radius_ + 3) * radius_ / keys.min_length;
+    allowed_ = tolerance / response;
+  }
+
+  // In nats, for products of a query with this step and keys of type T.
+  template <class T>
+  float noise(float query_step) const {
+    const float key_step = keys_.code<T>().rms_step * radius_ / std::max(keys_.rms_radius, 1e-9f);
+    return tau_ * rounding_noise(query_step, query_.radius, key_step, radius_);
+  }
+
+  // The mass that may keep its noisy scores. The query's rounding is common to similar keys, so
+  // these errors add up in full.
+  float unrescored_mass(float noise) const { return 0.2f * allowed_ / noise; }
+
+  // The mass that may also be summed from byte keys.
+  float byte_mass(float noise) const { return unrescored_mass(noise + 0.02f); }
+
+  // The sum of squared weights that may use short keys, whose errors are independent.
+  float short_squares() const { return square(0.15f * allowed_ / (noise<int16_t>(0) + 2e-5f)); }
+
+  // The mass that may be left out, and the deviation that rounding weights at random may add.
+  float dropped_mass() const { return 0.05f * allowed_; }
+  float sampling_noise() const { return 0.03f * allowed_; }
+
+  // Whether any two scores are too close for a key to be negligible.
+  bool attention_is_flat() const {
+    return tau_ * (2 * query_.radius * keys_.max_radius + keys_.bias_range) < 12;
+  }
+
+  // Keys that cancel each other leave a short sum, which magnifies every error above. The more
+  // directions the keys spread over, the less of an error falls on any one logit.
+  bool too_short(float length) const {
+    return !(length > std::min(0.5f, keys_.alignment) * radius_);
+  }
+
+ private:
+  const Query& query_;
+  const Rows& keys_;
+  float tau_, radius_, allowed_;
+};

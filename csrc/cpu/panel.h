@@ -1,0 +1,87 @@
+// A few queries, laid out for products.h: one query a lane, one 32-bit word of it a vector.
+// Word w of a row's first half is followed by word w of its second half.
+#pragma once
+
+#include "rows.h"
+
+constexpr int kPanel = kTileVectors * kLanes;  // queries
+constexpr int kFewQueries = 3;                 // up to here, plain dot products are faster
+
+// One query as the kernels take it. All but `row` are set only where the keys are packed.
+struct Query {
+  const float* row;
+  const float* centred;  // row - centre
+  float radius;          // length of `centred`
+  float shift;           // row . centre
+};
+
+// `centred` is where the centred row is kept.
+inline Query make_query(const float* row, const Rows& keys, float* centred) {
+  if (!keys.has_shorts) return {row, nullptr, 0, 0};
+  subtract(row, keys.centre.data(), centred, keys.width);
+  return {row, centred, std::sqrt(dot(centred, centred, keys.width)),
+          dot(row, keys.centre.data(), keys.width)};
+}
+
+// How many of a panel's vectors use Winograd's form. Two in three balance the pipes.
+constexpr int winograd_vectors(int vectors) { return vectors - 1; }
+
+template <class T>
+struct Panel {
+  Query queries[kPanel];
+  int count = 0, vectors = 0;
+  bool winograd = false;
+  Buffer<float> words;  // [words of a row][vectors][kLanes]
+  alignas(64) float step[kPanel], shift[kPanel];
+  alignas(64) uint32_t excess[kPanel];
+
+  bool few() const { return count <= kFewQueries; }
+
+  void assign(const Query* source, int n, int width, bool use_winograd) {
+    count = n;
+    vectors = ceil_div(n, kLanes);
+    winograd = use_winograd && !kIsFloat<T>;
+    std::copy_n(source, n, queries);
+    std::fill_n(step, kPanel, 0.f);
+    std::fill_n(shift, kPanel, 0.f);
+    std::fill_n(excess, kPanel, 0u);
+    if (few()) return;
+    const int row_words = width * sizeof(T) / 4, half = row_words / 2;
+    // Whole squares are transposed, and the last may reach past the end of a half.
+    static thread_local Buffer<float> scratch;
+    float* rows = scratch.reserve(kLanes * row_words + kLanes);
+    words.reserve((row_words + 2 * kLanes) * vectors * kLanes);
+    const int stride = vectors * kLanes;
+    for (int v = 0; v < vectors; ++v) {
+      for (int lane = 0; lane < kLanes; ++lane)
+        set_lane(v * kLanes + lane, width, reinterpret_cast<T*>(rows + lane * row_words));
+      for (int side = 0; side < 2; ++side)
+        for (int w = 0; w < half; w += kLanes)
+          transpose_square(rows + side * half + w, row_words,
+                           words.data() + (2 * w + side) * stride + v * kLanes, 2 * stride);
+    }
+  }
+
+  // The standard deviation of query i's products with the least exact of `rows`.
+  float worst_noise(int i, const Rows& rows) const {
+    return rounding_noise(step[i], queries[i].radius, rows.code<T>().max_step, rows.max_radius);
+  }
+
+ private:
+  void set_lane(int i, int width, T* out) {
+    if (i >= count) {
+      std::memset(out, 0, width * sizeof(T));
+    } else if constexpr (kIsFloat<T>) {
+      std::memcpy(out, queries[i].row, width * sizeof(T));
+    } else {
+      step[i] = encode(queries[i].centred, width, queries[i].radius, 1, out);
+      shift[i] = queries[i].shift;
+      const bool paired = winograd && i / kLanes < winograd_vectors(vectors);
+      if (paired) excess[i] = cross_term(out, width / 2, kIsByte<T> ? kWinogradRaise : 0);
+      if constexpr (kIsByte<T>) {
+        const int raise = paired ? kWinogradRaise : kPlainRaise;
+        for (int d = paired ? width / 2 : 0; d < width; ++d) out[d] = T(out[d] + raise);
+      }
+    }
+  }
+};

@@ -1,0 +1,220 @@
+// The whole method for a batch of queries: normalise, refactor, cache term, text term, ranking.
+// A task takes a group of panels through every step, so nothing larger than that is ever stored.
+#pragma once
+
+#include <optional>
+
+#include "affinity.h"
+
+struct Formula {
+  float alpha, beta, tau, logit_scale;
+  bool normalize, refactor, raw_text, balance;
+};
+
+// Where a call's results go. Each pointer may be null.
+struct Results {
+  float* refactored = nullptr;  // [Q, D]. If set, nothing else is computed.
+  float* logits = nullptr;      // [Q, C]
+  int64_t* labels = nullptr;    // [Q]
+  const int64_t* targets = nullptr;
+  int64_t* places = nullptr;  // [Q]: how many classes rank ahead of the target
+  float margin = 0;           // a lead below this share of a row's scale is in doubt
+};
+
+class Cache {
+ public:
+  int dim = 0;
+  bool winograd = false;
+  Rows keys;
+  std::optional<Rows> text;
+  Values values;
+  Buffer<float> padded_values;
+  Buffer<float> balance;   // [values.width()]: each class's factor
+  Buffer<float> excluded;  // [values.width()]: -infinity where a class is never predicted, else 0
+
+  // Returns the rows in doubt: those that are not finite, and near ties if labels are asked for.
+  std::vector<int64_t> run(const float* queries, int64_t count, const Formula& formula,
+                           float tolerance, const Results& results, Team team) const {
+    if (count == 0) return {};
+    std::vector<char> doubtful(count);
+    const int64_t panel_size = round_up(ceil_div(count, ceil_div(count, kPanel)), kLanes);
+    const int64_t panels = ceil_div(count, panel_size);
+    const auto run_panels = [&](int64_t first, int64_t n, Team inner) {
+      const int64_t begin = first * panel_size, end = std::min(count, (first + n) * panel_size);
+      Task{*this, formula, tolerance, results, begin, {int(end - begin), int(panel_size)}, inner}(
+          queries + begin * dim, doubtful.data() + begin);
+    };
+    // Too few panels to go round are taken one at a time, by all threads together.
+    const int64_t threads = team.threads(), spare = panels % threads;
+    const int64_t alone = panels - (spare <= std::max<int64_t>(1, threads / 8) ? spare : 0);
+    const bool large = keys.count * keys.width > (8 << 20) && values.classes <= 16384;
+    const int64_t group = large ? std::clamp<int64_t>(alone / threads, 1, kMaxGroup) : 1;
+    const int64_t grouped = alone / (group * threads) * threads;
+    team.for_each(grouped + alone - grouped * group, [&](int64_t task) {
+      if (task < grouped)
+        run_panels(task * group, group, Team());
+      else
+        run_panels(grouped * group + task - grouped, 1, Team());
+    });
+    for (int64_t panel = alone; panel < panels; ++panel) run_panels(panel, 1, team);
+
+    std::vector<int64_t> rows;
+    for (int64_t i = 0; i < count; ++i)
+      if (doubtful[i]) rows.push_back(i);
+    return rows;
+  }
+
+ private:
+  struct Task {
+    const Cache& cache;
+    const Formula& formula;
+    float tolerance;
+    const Results& results;
+    int64_t first;
+    Group group;
+    Team team;
+
+    void operator()(const float* source, char* doubtful) const {
+      static thread_local Buffer<float> row_scratch, term_scratch;
+      const Rows& keys = cache.keys;
+      const int64_t width = keys.width, size = group.count * width;
+      float* rows = row_scratch.reserve(4 * size);
+      Query raw[kMaxGroup * kPanel], refactored[kMaxGroup * kPanel];
+      bool valid[kMaxGroup * kPanel];
+      for (int i = 0; i < group.count; ++i) {
+        valid[i] = read_query(source + int64_t(i) * cache.dim, rows + i * width);
+        raw[i] = make_query(rows + i * width, keys, rows + size + i * width);
+      }
+
+      const Query* z = raw;
+      if (formula.refactor) {
+        float* out = rows + 2 * size;
+        Refactor(keys, formula.tau, formula.beta, tolerance, cache.winograd, team)(raw, group, out);
+        for (int i = 0; i < group.count; ++i) {
+          float* row = out + i * width;
+          if (results.refactored)
+            doubtful[i] = !emit(row, valid[i], width, cache.dim, results.refactored, i);
+          else
+            refactored[i] = make_query(row, keys, row + size);
+        }
+        if (results.refactored) return;
+        z = refactored;
+      }
+
+      const int64_t classes = cache.values.width();
+      float* sums = term_scratch.reserve(group.count * classes);
+      std::fill_n(sums, group.count * classes, 0.f);
+      Softmax terms[kMaxGroup * kPanel];
+      for (int i = 0; i < group.count; ++i) terms[i].sum = sums + i * classes;
+      Affinity(keys, cache.values, formula.beta, tolerance, cache.winograd, team)(z, group, terms);
+
+      for (int p = 0; p < group.panels(); ++p) {
+        const int begin = group.first(p), n = group.size(p);
+        float scales[kPanel];
+        for (int i = 0; i < n; ++i) scales[i] = scale_cache_term(terms[begin + i]);
+        if (cache.text) add_text((formula.raw_text ? raw : z) + begin, n, terms + begin, scales);
+        for (int i = begin; i < begin + n; ++i) {
+          doubtful[i] = results.labels ? !rank(terms[i].sum, valid[i], scales[i - begin], i)
+                                       : !emit(terms[i].sum, valid[i], classes,
+                                               cache.values.classes, results.logits, i);
+        }
+      }
+    }
+
+    // A bad query is replaced by a harmless one, so that it cannot disturb its panel.
+    bool read_query(const float* source, float* row) const {
+      const int width = cache.keys.width;
+      copy_padded(source, cache.dim, row, width);
+      if (formula.normalize) {
+        const double length = normalize(row, width);
+        if (length > 0 && std::isfinite(length)) return true;
+      } else if (all_finite(row, width)) {
+        return true;
+      }
+      std::fill_n(row, width, 0.f);
+      row[0] = 1;
+      return false;
+    }
+
+    // Writes row i of a result, and says whether it is finite.
+    bool emit(float* row, bool valid, int64_t width, int64_t n, float* out, int i) const {
+      if (!valid) std::fill_n(row, width, kNaN);
+      std::copy_n(row, n, out + (first + i) * n);
+      return all_finite(row, width);
+    }
+
+    // Makes the sum alpha * c, and returns its largest magnitude. Ranking with no text needs only
+    // the ratios, which do not underflow.
+    float scale_cache_term(const Softmax& term) const {
+      const bool relative = results.labels && !cache.text;
+      // In two factors, since either may be out of range where their product with a sum is not.
+      const float half = relative ? 1 : std::exp2((term.peak - formula.beta * kLog2E) / 2);
+      return fold_max(cache.values.width(), [&](int64_t c) {
+        Floats x = load(term.sum + c) * half * (half * formula.alpha);
+        if (formula.balance) x *= load(cache.balance.data() + c);
+        store(term.sum + c, x);
+        return abs(x);
+      });
+    }
+
+    void add_text(const Query* queries, int n, const Softmax* terms, float* scales) const {
+      static thread_local MixedPanel panel;
+      static thread_local Buffer<float> scratch;
+      const Rows& text = *cache.text;
+      const Run all{0, int(text.count)};
+      const int64_t stride = query_stride(all.count), classes = cache.values.width();
+      float* products = scratch.reserve(round_up(n, kLanes) * stride);
+      // The row's scale is not known yet, but it is at least that of either term alone.
+      panel.assign(queries, n, text, cache.winograd, [&](int i, float noise) {
+        const auto serves = [&](float scale) {
+          return shorts_serve_text(noise, formula.logit_scale, scale, tolerance);
+        };
+        if (serves(scales[i])) return true;
+        const int64_t likely =
+            std::max_element(terms[i].sum, terms[i].sum + all.count) - terms[i].sum;
+        const float product = dot(queries[i].row, text.row<float>(likely), text.width);
+        return serves(std::abs(formula.logit_scale * product) + std::abs(terms[i].sum[likely]));
+      });
+      panel.visit([&](const auto& typed) {
+        products_by_query(typed, text, all, formula.logit_scale, products, team);
+      });
+      for (int i = 0; i < n; ++i) {
+        float *own = products + i * stride, *logits = terms[i].sum;
+        pad_tail(own, all.count, 0);
+        scales[i] = fold_max(classes, [&](int64_t c) {
+          const Floats text_term = load(own + c), cache_term = load(logits + c);
+          store(logits + c, text_term + cache_term);
+          return abs(text_term) + abs(cache_term);
+        });
+      }
+    }
+
+    // Writes row i's label and its target's place, and says whether they are beyond doubt.
+    // Of equal logits, the lowest class comes first.
+    bool rank(float* logits, bool valid, float scale, int i) const {
+      const int64_t width = cache.values.width();
+      bool sure = valid && all_finite(logits, width);
+      add_scaled(logits, cache.excluded.data(), 1, width);
+      const float best = largest(logits, width);
+      const int64_t label = std::find(logits, logits + width, best) - logits;
+      results.labels[first + i] = label < cache.values.classes ? label : 0;
+      const float close = std::nextafter(best - results.margin * scale, -kInfinity);
+      sure &= count_above(logits, width, close) == 1;
+      if (results.places) {
+        const int64_t target = results.targets[first + i];
+        const float own = logits[target];
+        results.places[first + i] =
+            count_above(logits, width, own) + std::count(logits, logits + target, own);
+        sure &= own != 0;  // it underflowed, so its place is unknown
+      }
+      return sure;
+    }
+
+    static int64_t count_above(const float* x, int64_t n, float threshold) {
+      int64_t count = 0;
+      for (int64_t i = 0; i < n; i += kLanes)
+        count += count_lanes(greater(load(x + i), splat(threshold)));
+      return count;
+    }
+  };
+};

@@ -1,0 +1,214 @@
+// gain * (query . row) for a panel of queries and a run of rows, in bytes, shorts or floats.
+//
+// A register tile is kTileRows rows by up to kTileVectors vectors of queries. Rows stay row-major
+// and are broadcast a word at a time, so the copy that is multiplied also serves sparse reads.
+//
+// Where additions have pipes of their own, some vectors use Winograd's inner product, which trades
+// one of two multiplications for two additions. With k0, k1 and q0, q1 the halves of two rows,
+//   (k0 + q1).(k1 + q0) = k.q + k0.k1 + q0.q1,
+// and the last two terms are known beforehand. Integers wrap, so the result is exact.
+#pragma once
+
+#include "panel.h"
+
+constexpr int kBlock = 48;  // rows: whole tiles, and whole squares to transpose
+static_assert(kBlock % kTileRows == 0 && kBlock % kLanes == 0);
+
+// Rows first, first + stride, ...
+struct Run {
+  int64_t first;
+  int count;
+  int stride = 1;
+  int64_t operator[](int i) const { return first + int64_t(i) * stride; }
+};
+
+// out[i * out_stride] = gain * (query . rows[index[i]]), with the query in full precision.
+template <class T, class Index>
+void dot_rows(const Query& query, const Rows& rows, Index index, int count, float gain, float* out,
+              int64_t out_stride = 1) {
+  constexpr int kTogether = 4, kLine = std::min<int>(64 / sizeof(T), 4 * kLanes);
+  const float* x = kIsFloat<T> ? query.row : query.centred;
+  for (int i = 0; i < count; i += kTogether) {
+    const T *row[kTogether], *next[kTogether];
+    Floats sum[kTogether][2] = {};
+    UNROLL for (int r = 0; r < kTogether; ++r) {
+      row[r] = rows.row<T>(index[std::min(i + r, count - 1)]);
+      next[r] = rows.row<T>(index[std::min(i + r + kTogether, count - 1)]);
+    }
+    for (int d = 0; d < rows.width; d += 4 * kLanes) {
+      UNROLL for (int v = 0; v < 4; ++v) {
+        const int column = d + v * kLanes;
+        const Floats q = load(x + column);
+        UNROLL for (int r = 0; r < kTogether; ++r) {
+          if (v * kLanes % kLine == 0) __builtin_prefetch(next[r] + column);
+          sum[r][v % 2] = fma(q, load(row[r] + column), sum[r][v % 2]);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < kTogether; ++r) {
+      if (i + r >= count) break;
+      float product = sum_lanes(sum[r][0] + sum[r][1]);
+      if constexpr (kIsFloat<T>) {
+        product += product - product;  // an infinite key must not pass as a weight of 0
+      } else {
+        const int64_t j = index[i + r];
+        product = product * rows.code<T>().step[j] + rows.bias[j] + query.shift;
+      }
+      out[(i + r) * out_stride] = gain * product;
+    }
+  }
+}
+
+// One tile: rows run[i], run[i + 1], ... into out[row][N * kLanes].
+template <class T, int N, int Paired>
+void integer_tile(const Panel<T>& panel, const Rows& rows, Run run, int i, float gain, float* out) {
+  const Code<T>& code = rows.code<T>();
+  const int half = rows.width * sizeof(T) / 2;  // bytes
+  const char* row[kTileRows];
+  Ints sum[kTileRows][N];
+  UNROLL for (int r = 0; r < kTileRows; ++r) {
+    const int64_t j = run[std::min(i + r, run.count - 1)];
+    row[r] = reinterpret_cast<const char*>(rows.row<T>(j));
+    UNROLL for (int v = 0; v < N; ++v) {
+      sum[r][v] = splat_int(-(v < Paired ? code.winograd_excess : code.plain_excess)[j]);
+      if (v < Paired) sum[r][v] -= load_words(panel.excess + v * kLanes);
+    }
+  }
+  const char* ahead = row[kTileRows - 1] + 2 * half;
+  const float* words = panel.words.data();
+  for (int64_t d = 0; d < half; d += 4, words += 2 * N * kLanes, ahead += 8 * kTileRows) {
+    __builtin_prefetch(ahead);
+    Ints q0[N], q1[N];
+    UNROLL for (int v = 0; v < N; ++v) {
+      q0[v] = load_words(words + v * kLanes);
+      q1[v] = load_words(words + (N + v) * kLanes);
+    }
+    UNROLL for (int r = 0; r < kTileRows; ++r) {
+      const Ints k0 = splat_word(row[r] + d), k1 = splat_word(row[r] + d + half);
+      UNROLL for (int v = 0; v < N; ++v) {
+        Ints& s = sum[r][v];
+        if constexpr (kIsByte<T>)
+          s = v < Paired ? dot_bytes(s, add_bytes(k0, q1[v]), add_bytes(k1, q0[v]))
+                         : dot_bytes(s, q0[v], k0, q1[v], k1);
+        else
+          s = v < Paired ? dot_shorts(s, add_shorts(k0, q1[v]), add_shorts(k1, q0[v]))
+                         : dot_shorts(dot_shorts(s, q0[v], k0), q1[v], k1);
+      }
+    }
+  }
+  Floats step[N], shift[N];
+  UNROLL for (int v = 0; v < N; ++v) {
+    step[v] = load(panel.step + v * kLanes) * gain;
+    shift[v] = load(panel.shift + v * kLanes) * gain;
+  }
+  UNROLL for (int r = 0; r < kTileRows; ++r) {
+    const int64_t j = run[std::min(i + r, run.count - 1)];
+    const float row_step = code.step[j], bias = rows.bias[j] * gain;
+    UNROLL for (int v = 0; v < N; ++v) {
+      store(out + (r * N + v) * kLanes,
+            fma(to_floats(sum[r][v]) * row_step, step[v], shift[v] + bias));
+    }
+  }
+}
+
+template <int N>
+void float_tile(const Panel<float>& panel, const Rows& rows, Run run, int i, float gain,
+                float* out) {
+  constexpr int kChunk = 48;  // short running sums round less, and tau magnifies the rounding
+  const int half = rows.width / 2;
+  const float* row[kTileRows];
+  UNROLL for (int r = 0; r < kTileRows; ++r) {
+    row[r] = rows.row<float>(run[std::min(i + r, run.count - 1)]);
+  }
+  const float* ahead = row[kTileRows - 1] + rows.width;
+  const float* words = panel.words.data();
+  std::fill_n(out, kTileRows * N * kLanes, 0.f);
+  for (int64_t d = 0; d < half;) {
+    Floats sum[kTileRows][N] = {};
+    for (const int64_t end = std::min<int64_t>(d + kChunk, half); d < end; ++d) {
+      __builtin_prefetch(ahead);
+      ahead += 2 * kTileRows;
+      UNROLL for (int side = 0; side < 2; ++side, words += N * kLanes) {
+        UNROLL for (int r = 0; r < kTileRows; ++r) {
+          const Floats k = splat(row[r][d + side * half]);
+          UNROLL for (int v = 0; v < N; ++v) sum[r][v] =
+              fma(load(words + v * kLanes), k, sum[r][v]);
+        }
+      }
+    }
+    UNROLL for (int at = 0; at < kTileRows * N; ++at) {
+      store(out + at * kLanes, load(out + at * kLanes) + sum[at / N][at % N]);
+    }
+  }
+  for (int at = 0; at < kTileRows * N * kLanes; at += kLanes) {
+    const Floats product = load(out + at);
+    store(out + at, (product + (product - product)) * gain);  // as in dot_rows
+  }
+}
+
+// The tile function for a panel's size and form.
+template <class T, int N = kTileVectors>
+auto choose_tile(const Panel<T>& panel) {
+  if constexpr (N > 1)
+    if (panel.vectors < N) return choose_tile<T, N - 1>(panel);
+  if constexpr (kIsFloat<T>)
+    return &float_tile<N>;
+  else if constexpr (kHasWinograd)
+    return panel.winograd ? &integer_tile<T, N, winograd_vectors(N)> : &integer_tile<T, N, 0>;
+  else
+    return &integer_tile<T, N, 0>;
+}
+
+template <class T>
+Team team_for(const Panel<T>& panel, const Rows& rows, Run run, Team team) {
+  return team.sized_for(int64_t(run.count) * rows.width * std::min(panel.count, kFewQueries));
+}
+
+// out[row][panel.vectors * kLanes], with room for rows up to a multiple of kBlock.
+template <class T>
+void products_by_row(const Panel<T>& panel, const Rows& rows, Run run, float gain, float* out,
+                     Team team) {
+  const int64_t stride = panel.vectors * kLanes;
+  const auto tile = choose_tile(panel);
+  team_for(panel, rows, run, team).for_ranges(run.count, kBlock, [&](int begin, int end) {
+    if (!panel.few()) {
+      for (int i = begin; i < end; i += kTileRows)
+        tile(panel, rows, run, i, gain, out + i * stride);
+      return;
+    }
+    for (int i = begin; i < end; i += kBlock) {
+      const Run block{run[i], std::min(kBlock, end - i), run.stride};
+      std::fill_n(out + i * stride, block.count * stride, 0.f);
+      for (int q = 0; q < panel.count; ++q)
+        dot_rows<T>(panel.queries[q], rows, block, block.count, gain, out + i * stride + q, stride);
+    }
+  });
+}
+
+// A stride for products_by_query that leaves room to pad, and spreads queries over cache sets.
+constexpr int64_t query_stride(int64_t rows) { return (round_up(rows, kBlock) + 16) | 16; }
+
+// out[query][query_stride(run.count)], with room for queries up to a multiple of kLanes.
+template <class T>
+void products_by_query(const Panel<T>& panel, const Rows& rows, Run run, float gain, float* out,
+                       Team team) {
+  const int64_t stride = query_stride(run.count);
+  const int lanes = panel.vectors * kLanes;
+  const auto tile = choose_tile(panel);
+  team_for(panel, rows, run, team).for_ranges(run.count, kBlock, [&](int begin, int end) {
+    alignas(64) float by_row[kBlock * kPanel];
+    for (int i = begin; i < end; i += kBlock) {
+      const Run block{run[i], std::min(kBlock, end - i), run.stride};
+      if (panel.few()) {
+        for (int q = 0; q < panel.count; ++q)
+          dot_rows<T>(panel.queries[q], rows, block, block.count, gain, out + q * stride + i);
+        continue;
+      }
+      for (int r = 0; r < block.count; r += kTileRows)
+        tile(panel, rows, block, r, gain, by_row + r * lanes);
+      for (int r = 0; r < block.count; r += kLanes)
+        for (int q = 0; q < lanes; q += kLanes)
+          transpose_square(by_row + r * lanes + q, lanes, out + q * stride + i + r, stride);
+    }
+  });
+}

@@ -1,0 +1,203 @@
+// CQR: z = unit(softmax(tau * q K^T) K), for a group of panels.
+//
+// Each span of keys is scored in bytes, and each query then visits only the keys it attends to.
+// Queries that attend to too many take the span densely instead. Spans are the outer loop, so
+// that a large cache is read from memory once a group.
+#pragma once
+
+#include "attention.h"
+
+constexpr int kMaxGroup = 4;  // panels
+
+// Queries that one task carries through every step, in panels of `panel_size`.
+struct Group {
+  int count, panel_size;
+  int panels() const { return ceil_div(count, panel_size); }
+  int first(int panel) const { return panel * panel_size; }
+  int size(int panel) const { return std::min(panel_size, count - first(panel)); }
+};
+
+class Refactor {
+ public:
+  Refactor(const Rows& keys, float tau, float beta, float tolerance, bool winograd, Team team)
+      : keys_(keys),
+        tau_(tau),
+        beta_(beta),
+        tolerance_(tolerance),
+        winograd_(winograd),
+        screen_(keys.has_bytes && tolerance > 0),
+        team_(team) {}
+
+  // Writes z, [group.count, width].
+  void operator()(const Query* queries, Group group, float* z) const {
+    static thread_local Panel<int8_t> panels[kMaxGroup];
+    Attention attention[kMaxGroup * kPanel];
+    bool sparse[kMaxGroup];
+    for (int i = 0; i < group.count; ++i) attention[i] = start(queries[i], z + i * keys_.width);
+    for (int p = 0; p < group.panels(); ++p) {
+      const Query* first = queries + group.first(p);
+      sparse[p] = screen_ && !std::all_of(first, first + group.size(p), [&](const Query& query) {
+                    return budget(query).attention_is_flat();
+                  });
+      if (!sparse[p]) continue;
+      panels[p].assign(first, group.size(p), keys_.width, winograd_);
+      if (keys_.count > kSpan) bound_peaks(panels[p], attention + group.first(p));
+    }
+    for_spans([&](Run run) {
+      for (int p = 0; p < group.panels(); ++p) {
+        Attention* own = attention + group.first(p);
+        Subset rest;
+        if (sparse[p])
+          rest = add_sparse(panels[p], own, run);
+        else
+          for (int i = 0; i < group.size(p); ++i) rest.add(own + i);
+        if (screen_) rest = add_dense_short(rest, run);
+        add_dense_float(rest, run);
+      }
+    });
+    for (int p = 0; p < group.panels(); ++p) finish(attention + group.first(p), group.size(p));
+  }
+
+ private:
+  static constexpr int kSpan = 340 * kBlock;
+
+  // Some of a panel's queries.
+  struct Subset {
+    Attention* members[kPanel];
+    int count = 0;
+    void add(Attention* attention) { members[count++] = attention; }
+  };
+
+  const Rows& keys_;
+  float tau_, beta_, tolerance_;
+  bool winograd_, screen_;
+  Team team_;
+
+  Budget budget(const Query& query) const { return {query, keys_, tau_, beta_, tolerance_}; }
+  Attention::Span span(Run run) const { return {keys_, run, tau_ * kLog2E}; }
+
+  Attention start(const Query& query, float* sum) const {
+    std::fill_n(sum, keys_.width, 0.f);
+    return {&query, {sum}};
+  }
+
+  template <class Visit>
+  void for_spans(Visit visit) const {
+    const int64_t size = ceil_div(keys_.count, ceil_div(keys_.count, kSpan));
+    for (int64_t first = 0; first < keys_.count; first += size)
+      visit(Run{first, int(std::min(size, keys_.count - first))});
+  }
+
+  // [query][query_stride(run.count)], valid until the next call.
+  template <class T>
+  float* score(const Panel<T>& panel, Run run) const {
+    float* scores = score_buffer().reserve(panel.vectors * kLanes * query_stride(run.count));
+    products_by_query(panel, keys_, run, tau_ * kLog2E, scores, team_);
+    return scores;
+  }
+
+  static Buffer<float>& score_buffer() {
+    static thread_local Buffer<float> buffer;
+    return buffer;
+  }
+
+  template <class T>
+  const Panel<T>& panel_of(const Subset& subset) const {
+    static thread_local Panel<T> panel;
+    Query queries[kPanel];
+    for (int i = 0; i < subset.count; ++i) queries[i] = *subset.members[i]->query;
+    panel.assign(queries, subset.count, keys_.width, winograd_);
+    return panel;
+  }
+
+  // Keys come sorted by class, so a query's own class may be in the last span, and without a
+  // hint of it the earlier spans would all seem to matter.
+  void bound_peaks(const Panel<int8_t>& panel, Attention* attention) const {
+    const int stride = std::max<int64_t>(32, ceil_div(keys_.count, kSpan));
+    const Run sample{0, int(keys_.count / stride), stride};
+    float* scores = score(panel, sample);
+    for (int i = 0; i < panel.count; ++i) {
+      float* own = scores + i * query_stride(sample.count);
+      pad_tail(own, sample.count, -kInfinity);
+      attention[i].least_peak = largest(own, round_up(sample.count, kLanes));
+    }
+  }
+
+  // These two return the queries that they could not serve.
+  Subset add_sparse(const Panel<int8_t>& panel, Attention* attention, Run run) const {
+    float* scores = score(panel, run);
+    bool done[kPanel];
+    team_.for_each(panel.count, [&](int i) {
+      const Budget own = budget(panel.queries[i]);
+      done[i] = attention[i].add_sparse(span(run), scores + i * query_stride(run.count), own,
+                                        own.noise<int8_t>(panel.step[i]));
+    });
+    Subset rest;
+    for (int i = 0; i < panel.count; ++i)
+      if (!done[i]) rest.add(attention + i);
+    return rest;
+  }
+
+  Subset add_dense_short(const Subset& subset, Run run) const {
+    if (subset.count == 0) return subset;
+    const Panel<int16_t>& panel = panel_of<int16_t>(subset);
+    const auto noise = [&](int i) {
+      return budget(panel.queries[i]).noise<int16_t>(panel.step[i]);
+    };
+    for (int i = 0; i < panel.count; ++i)
+      if (!(budget(panel.queries[i]).unrescored_mass(noise(i)) > 0.1f)) return subset;
+    float* scores = score(panel, run);
+    bool sharp[kPanel];
+    team_.for_each(panel.count, [&](int i) {
+      sharp[i] = subset.members[i]->sharpen(span(run), scores + i * query_stride(run.count),
+                                            budget(panel.queries[i]), noise(i));
+    });
+    if (std::count(sharp, sharp + panel.count, false)) return subset;
+    add_weighted(subset, run, scores);
+    return {};
+  }
+
+  void add_dense_float(const Subset& subset, Run run) const {
+    if (subset.count) add_weighted(subset, run, score(panel_of<float>(subset), run));
+  }
+
+  void add_weighted(const Subset& subset, Run run, float* scores) const {
+    static thread_local Buffer<float> scratch;
+    const int64_t stride = query_stride(run.count), width = keys_.width;
+    team_.for_each(subset.count,
+                   [&](int i) { subset.members[i]->weigh(span(run), scores + i * stride); });
+    const int64_t sum_stride = width + 16;  // keeps the queries' sums in different cache sets
+    float* sums = scratch.reserve(subset.count * sum_stride);
+    std::fill_n(sums, subset.count * sum_stride, 0.f);
+    add_matrix(keys_.row<float>(run.first), run.count, width, {scores, stride, 1}, subset.count,
+               sums, sum_stride, team_);
+    for (int i = 0; i < subset.count; ++i)
+      add_scaled(subset.members[i]->softmax.sum, sums + i * sum_stride, 1, width);
+  }
+
+  // Scales the sums to unit length, and redoes in floats those that are too short to trust.
+  void finish(Attention* attention, int count) const {
+    Subset again;
+    for (Attention* a = attention; a < attention + count; ++a) {
+      const double length = settle(*a);
+      if (screen_ && budget(*a->query).too_short(float(length / a->softmax.total))) {
+        *a = start(*a->query, a->softmax.sum);
+        again.add(a);
+      }
+    }
+    if (again.count == 0) return;
+    for_spans([&](Run run) { add_dense_float(again, run); });
+    for (int i = 0; i < again.count; ++i) settle(*again.members[i]);
+  }
+
+  // Turns the sum into z, and returns the length it had.
+  double settle(const Attention& attention) const {
+    float* z = attention.softmax.sum;
+    const double length = normalize(z, keys_.width);
+    if (length == 0) {
+      std::copy_n(attention.query->row, keys_.width, z);
+      normalize(z, keys_.width);
+    }
+    return length;
+  }
+};

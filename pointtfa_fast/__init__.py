@@ -1,0 +1,26 @@
+"""PointTFA, the training-free few-shot classifier for frozen embeddings, on fast kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pointtfa_fast import ops, reference
+    from pointtfa_fast.adapter import Adapter
+    from pointtfa_fast.metrics import Evaluation
+
+__all__ = ["Adapter", "Evaluation", "ops", "reference"]
+
+_HOMES = {"Adapter": "adapter", "Evaluation": "metrics"}
+
+
+def __getattr__(name: str) -> object:
+    # Names load on first use, so that `pointtfa-fast --help` does not wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

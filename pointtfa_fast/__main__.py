@@ -1,0 +1,3 @@
+from pointtfa_fast.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,42 @@
+"""The back ends, and the choice between them."""
+
+import warnings
+
+import torch
+
+from pointtfa_fast.backends.base import Backend
+from pointtfa_fast.backends.cpu import CpuBackend
+from pointtfa_fast.backends.portable import TorchBackend
+
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CpuBackend(), TorchBackend())}
+"""In order of preference. The last runs anywhere."""
+
+_warned: set[str] = set()
+
+
+def check_name(name: str) -> None:
+    if name != "auto" and (not isinstance(name, str) or name not in BACKENDS):
+        raise ValueError(f"backend is {name!r}; use 'auto', {', '.join(map(repr, BACKENDS))}")
+
+
+def choose(name: str, device: torch.device) -> Backend:
+    """The named back end, or for "auto" the fastest that runs. Falling back is said once."""
+    check_name(name)
+    if name != "auto":
+        if reason := BACKENDS[name].refusal(device):
+            raise ValueError(f"backend {name!r} cannot run: {reason}. backend='auto' always can")
+        return BACKENDS[name]
+    *fast, portable = BACKENDS.values()
+    for backend in fast:
+        if not backend.expected_on(device):
+            continue
+        if not (reason := backend.refusal(device)):
+            return backend
+        if reason not in _warned:
+            _warned.add(reason)
+            warnings.warn(
+                f"pointtfa_fast is using its slower {portable.name!r} back end, because {reason}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return portable

@@ -1,0 +1,133 @@
+"""What a back end provides. Its input is already checked: contiguous float32, on one device."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from pointtfa_fast.settings import Formula
+
+FLOAT32_BOUND = 1e-4
+"""The worst error of a row with precision="highest", at the default beta and tau."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    keys: Tensor  # [S, D]
+    values: Tensor | None = None  # int64 labels [S], fastest sorted, or a matrix [S, C]
+    num_classes: int = 0
+    text: Tensor | None = None  # [C, D], unit rows
+
+    @cached_property
+    def labels(self) -> Tensor | None:
+        return self.values if self.values is not None and self.values.ndim == 1 else None
+
+    @cached_property
+    def dense(self) -> Tensor | None:
+        return self.values if self.labels is None else None
+
+    @cached_property
+    def signed(self) -> bool:
+        """Whether values can cancel, which magnifies every rounding error."""
+        return self.dense is not None and bool(self.dense.min() < 0)
+
+    @cached_property
+    def class_sizes(self) -> Tensor | None:
+        return None if self.labels is None else self.labels.bincount(minlength=self.num_classes)
+
+    @cached_property
+    def balance(self) -> Tensor | None:
+        """[C]: the mean size of the classes that have keys, over each class's size."""
+        if (sizes := self.class_sizes) is None:
+            return None
+        return len(self.keys) / (sizes.count_nonzero() * sizes.clamp(min=1)).float()
+
+    @cached_property
+    def excluded(self) -> Tensor | None:
+        """[C]: the classes that are never predicted, having neither keys nor text."""
+        return None if self.text is not None or self.class_sizes is None else self.class_sizes == 0
+
+
+class Ranking(NamedTuple):
+    labels: Tensor  # [Q]: each row's best class; of equals, the lowest
+    places: Tensor | None  # [Q]: how many classes rank ahead of the row's target
+    doubtful: list[int]  # rows with a near tie, a target that underflowed, or no finite answer
+
+
+class Packed(ABC):
+    """A cache in a back end's own layout.
+
+    A query that is not finite, or is zero where the formula normalises, gives a row of NaN, and
+    keys that are not finite spoil every row. Methods return whether that may have happened, as
+    far as can be told without waiting for a GPU.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    def error_bound(self, precision: str) -> float:
+        """The worst error of a row, as a share of its scale."""
+        return FLOAT32_BOUND
+
+    @abstractmethod
+    def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
+        """z, [Q, D]."""
+
+    @abstractmethod
+    def logits(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
+        """[Q, C]."""
+
+    @abstractmethod
+    def rank(
+        self, query: Tensor, formula: Formula, precision: str, margin: float, targets: Tensor | None
+    ) -> Ranking:
+        """Ranks the logits. A near tie is a lead of at most `margin` times the row's scale."""
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """K-means on G classes, each with more than k rows."""
+
+    features: Tensor  # [S, D]
+    scales: Tensor  # [S]: each row is multiplied by its scale
+    order: Tensor  # [S]: row numbers, sorted by class
+    starts: npt.NDArray[np.int64]  # [G]: where each class begins in `order`
+    sizes: npt.NDArray[np.int64]  # [G]
+    draws: npt.NDArray[np.float64]  # [G, k, trials] for k-means++, or [G, k] starting rows
+
+    @property
+    def k(self) -> int:
+        return int(self.draws.shape[1])
+
+    @property
+    def trials(self) -> int:
+        """0 where the starting rows are given."""
+        return int(self.draws.shape[2]) if self.draws.ndim == 3 else 0
+
+
+class Backend(ABC):
+    name: str
+
+    @abstractmethod
+    def refusal(self, device: torch.device) -> str | None:
+        """Why this back end cannot run on the device, or None if it can."""
+
+    def expected_on(self, device: torch.device) -> bool:
+        """Whether "auto" should prefer it there, and warn if it cannot run."""
+        return True
+
+    def describe(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def pack(self, cache: Cache, queries: int | None = None) -> Packed:
+        """`queries` is how many it will ever serve, if known, in case packing would not pay."""
+
+    @abstractmethod
+    def kmeans(self, job: Clustering) -> Tensor:
+        """Centroids, [G, k, D]."""

@@ -1,0 +1,167 @@
+"""The SIMD kernels of csrc/cpu, on the best instruction set that the processor has."""
+
+import os
+import platform
+import sys
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointtfa_fast import draws
+from pointtfa_fast.backends.base import FLOAT32_BOUND, Backend, Cache, Clustering, Packed, Ranking
+from pointtfa_fast.settings import Formula
+
+ISA_VARIABLE = "POINTTFA_FAST_ISA"
+ISAS = ("avx512-winograd", "avx512", "avx2")
+
+BOUNDS = {"high": 1e-3, "highest": FLOAT32_BOUND}
+# What the kernels may spend on integer shortcuts. Float32's own rounding takes most of "highest".
+TOLERANCES = {"high": 1e-3, "highest": 3e-5}
+# With fewer queries than this, the integer copies cost more to make than they save.
+QUERIES_TO_PACK = 96
+
+_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+class Kernels(NamedTuple):
+    isa: str
+    module: ModuleType
+    winograd: bool
+
+
+def kernels() -> Kernels | str:
+    """The kernels to use, or why there are none."""
+    return _load(os.environ.get(ISA_VARIABLE, ""))
+
+
+@cache
+def _load(forced: str) -> Kernels | str:
+    if not _X86_LINUX:
+        return "the SIMD kernels are for x86-64 Linux"
+    if forced and forced not in ISAS:
+        return f"{ISA_VARIABLE} is {forced!r}, not one of {', '.join(ISAS)}"
+    try:
+        features = import_module("pointtfa_fast._cpu_features")
+        # Winograd's form pays only where vector additions have pipes of their own.
+        best = ("avx512-winograd" if features.amd else "avx512") if features.avx512 else "avx2"
+        isa = forced or best
+        family = isa.removesuffix("-winograd")
+        if not getattr(features, family):
+            return f"this processor lacks {'AVX2' if family == 'avx2' else 'AVX-512 VNNI'}"
+        return Kernels(isa, import_module(f"pointtfa_fast._cpu_{family}"), isa != family)
+    except ImportError as error:
+        return (
+            f"the C++ extension did not load ({error}); install g++ and reinstall pointtfa_fast "
+            "with pip's -v option to see the build"
+        )
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class CpuPacked(Packed):
+    """Borrows the cache's tensors, which `self.cache` keeps alive."""
+
+    def __init__(self, cache: Cache, kernels: Kernels, queries: int | None) -> None:
+        super().__init__(cache)
+        integers = not cache.signed and (queries is None or queries >= QUERIES_TO_PACK)
+        lasting = queries is None  # a one-shot cache is never balanced or ranked
+        self._run = kernels.module.run
+        self._native = kernels.module.pack(
+            cache.keys.data_ptr(),
+            *cache.keys.shape,
+            cache.num_classes,
+            _address(cache.labels),
+            _address(cache.dense),
+            _address(cache.text),
+            _address(cache.balance if lasting else None),
+            _address(cache.excluded if lasting else None),
+            integers,
+            lasting or cache.values is None,  # only CQR reads the bytes
+            kernels.winograd,
+            torch.get_num_threads(),
+        )
+
+    def error_bound(self, precision: str) -> float:
+        return BOUNDS[precision]
+
+    def _call(self, query: Tensor, formula: Formula, precision: str, *results: float) -> list[int]:
+        """`results` are the fields of Results in pipeline.h."""
+        doubtful: list[int] = self._run(
+            self._native,
+            query.data_ptr(),
+            query.shape[0],
+            formula,
+            TOLERANCES[precision],
+            *results,
+            torch.get_num_threads(),
+        )
+        return doubtful
+
+    def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
+        z = query.new_empty(query.shape)
+        return z, bool(self._call(query, formula, precision, z.data_ptr(), 0, 0, 0, 0, 0.0))
+
+    def logits(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
+        out = query.new_empty((query.shape[0], self.cache.num_classes))
+        return out, bool(self._call(query, formula, precision, 0, out.data_ptr(), 0, 0, 0, 0.0))
+
+    def rank(
+        self, query: Tensor, formula: Formula, precision: str, margin: float, targets: Tensor | None
+    ) -> Ranking:
+        labels = query.new_empty(query.shape[0], dtype=torch.int64)
+        places = None if targets is None else torch.empty_like(labels)
+        results = (0, 0, labels.data_ptr(), _address(targets), _address(places), margin)
+        return Ranking(labels, places, self._call(query, formula, precision, *results))
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def refusal(self, device: torch.device) -> str | None:
+        if device.type != "cpu":
+            return f"the data is on {device}, not the CPU"
+        found = kernels()
+        return found if isinstance(found, str) else None
+
+    def expected_on(self, device: torch.device) -> bool:
+        return _X86_LINUX and device.type == "cpu"
+
+    @property
+    def kernels(self) -> Kernels:
+        found = kernels()
+        assert not isinstance(found, str), found
+        return found
+
+    def describe(self) -> str:
+        return f"cpu ({self.kernels.isa})"
+
+    def pack(self, cache: Cache, queries: int | None = None) -> Packed:
+        return CpuPacked(cache, self.kernels, queries)
+
+    def kmeans(self, job: Clustering) -> Tensor:
+        dim = job.features.shape[1]
+        centroids = job.features.new_empty((len(job.sizes), job.k, dim))
+        self.kernels.module.kmeans(
+            job.features.data_ptr(),
+            job.scales.data_ptr(),
+            dim,
+            job.order.data_ptr(),
+            job.starts.ctypes.data,
+            job.sizes.ctypes.data,
+            len(job.sizes),
+            job.k,
+            job.trials,
+            job.draws.ctypes.data,
+            draws.MAX_ITERATIONS,
+            draws.SETTLED_ROWS,
+            centroids.data_ptr(),
+            self.kernels.winograd,
+            torch.get_num_threads(),
+        )
+        return centroids

@@ -1,0 +1,82 @@
+"""An adapter's tensors, and the packed copy of them that serves its calls."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointtfa_fast import backends, checks
+from pointtfa_fast.backends.base import Cache
+from pointtfa_fast.ranking import Ranker
+from pointtfa_fast.settings import Settings
+
+
+class State(NamedTuple):
+    """An adapter's buffers. Users can replace, cast or load them, so they are checked again."""
+
+    text_weights: Tensor | None  # [C, D]
+    keys: Tensor | None  # [S, D], sorted by class
+    class_sizes: Tensor | None  # [C], where the values are one-hot
+    dense_values: Tensor | None  # [S, C], where they are not
+
+    def check_settings(self, settings: Settings) -> None:
+        text = self.text_weights
+        if text is not None and settings.num_classes not in (None, len(text)):
+            raise ValueError(
+                f"num_classes is {settings.num_classes} but text_weights has {len(text)} rows; "
+                "leave num_classes out"
+            )
+        if settings.balance and self.dense_values is not None:
+            raise ValueError(
+                "balance=True needs class sizes, which dense values do not have; pass labels or "
+                "one-hot values"
+            )
+
+    def to_cache(self) -> Cache:
+        if self.keys is None:
+            raise ValueError("the adapter has no cache yet; call fit(features, labels) first")
+        keys = checks.float_rows(checks.embeddings("keys", self.keys), rescale=False)
+        text = self.text_weights
+        if text is not None:
+            text = checks.matrix("text_weights", text, "[C, D]")
+            checks.text_matches(text, "keys", keys)
+            text = checks.unit_rows("text_weights", text.to(keys.device))
+        if self.dense_values is not None:
+            values = checks.dense_values("dense_values", self.dense_values, keys)
+            classes = values.shape[1]
+        else:
+            sizes = checks.class_sizes(self.class_sizes, keys)
+            values, classes = torch.repeat_interleave(sizes, output_size=len(keys)), len(sizes)
+        if text is not None and len(text) != classes:
+            raise ValueError(
+                f"text_weights has {len(text)} rows but the cache has {classes} classes; fit again"
+            )
+        return Cache(keys, values, classes, text)
+
+
+class Engine:
+    """Immutable, so threads can share it. It knows when the tensors that it packed have changed."""
+
+    @torch.inference_mode(False)
+    def __init__(self, state: State, settings: Settings, key_length: float | None) -> None:
+        """`key_length` is the longest key's, if the keys are known to be sound."""
+        # Tensors made in inference mode do not count their changes.
+        self.state = State(*(x.clone() if x is not None and x.is_inference() else x for x in state))
+        self.state.check_settings(settings)
+        self.cache = self.state.to_cache()
+        if key_length is None:
+            key_length = checks.longest_row("keys", self.cache.keys)
+        self.backend = backends.choose(settings.backend, self.cache.keys.device)
+        self.packed = self.backend.pack(self.cache)
+        self.rank = Ranker(self.packed, key_length)
+        self._stamps = [
+            (name, tensor, None if tensor is None else tensor._version)
+            for name, tensor in self.state._asdict().items()
+        ]
+
+    def is_current(self, buffers: Mapping[str, Tensor | None]) -> bool:
+        for name, tensor, version in self._stamps:
+            if buffers[name] is not tensor or (tensor is not None and tensor._version != version):
+                return False
+        return True

@@ -1,0 +1,83 @@
+"""Labels that can be published: near ties are redone at rising precision until they settle."""
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from pointtfa_fast import checks
+from pointtfa_fast.backends.base import FLOAT32_BOUND, Packed, Ranking
+from pointtfa_fast.backends.portable import TorchPacked
+from pointtfa_fast.settings import Formula
+
+# Queries go a batch at a time, which bounds their float32 copy and lets Ctrl-C in.
+BATCH_WORK = 2**36  # multiply-adds in one product with the keys
+BATCH_RANGE = (1536, 24576)
+
+
+class Ranker:
+    def __init__(self, packed: Packed, key_length: float) -> None:
+        """`key_length` is that of the longest key."""
+        self.packed = packed
+        self.key_length = key_length
+        least, most = BATCH_RANGE
+        self.batch = min(max(BATCH_WORK // packed.cache.keys.numel() // least, 1) * least, most)
+
+    def float32_growth(self, formula: Formula) -> float:
+        """How many times FLOAT32_BOUND the worst row may be off by, in float32."""
+        beta, tau = formula.beta * self.key_length, formula.tau * self.key_length
+        growth = max(1, beta / 10) * max(1, tau / 100) if formula.refactor else max(1, beta / 100)
+        return growth * 10 if self.packed.cache.signed else growth
+
+    def __call__(
+        self,
+        queries: Tensor,
+        formula: Formula,
+        precision: str,
+        targets: Tensor | None = None,
+        progress: bool = False,
+    ) -> Ranking:
+        """Ranks [Q, D] queries of any dtype."""
+        count = queries.shape[0]
+        if count <= self.batch:
+            return self._settle(queries, formula, precision, targets, 0)
+        parts = []
+        with tqdm(total=count, unit="query", delay=1, leave=False, disable=not progress) as bar:
+            for first in range(0, count, self.batch):
+                rows = slice(first, first + self.batch)
+                own = None if targets is None else targets[rows]
+                parts.append(self._settle(queries[rows], formula, precision, own, first))
+                bar.update(len(parts[-1].labels))
+        places = [part.places for part in parts if part.places is not None]
+        labels = torch.cat([part.labels for part in parts])
+        return Ranking(labels, torch.cat(places) if places else None, [])
+
+    def _settle(
+        self, queries: Tensor, formula: Formula, precision: str, targets: Tensor | None, first: int
+    ) -> Ranking:
+        packed, rows = self.packed, checks.float_rows(queries, rescale=True)
+        growth = self.float32_growth(formula)
+        # Each of two logits may be off by the bound. At FLOAT32_BOUND itself, that is the very
+        # lead below which either label is right.
+        fine_margin = 2 * FLOAT32_BOUND * growth if growth > 1 else 0.0
+        coarse = packed.error_bound(precision) > FLOAT32_BOUND
+        margin = max(2 * packed.error_bound(precision), fine_margin) if coarse else fine_margin
+        result = packed.rank(rows, formula, precision, margin, targets)
+        if not result.doubtful:
+            return result
+
+        def redo(level: Packed, index: Tensor, margin: float, device: torch.device) -> Tensor:
+            own = None if targets is None else targets[index].to(device)
+            again = level.rank(rows[index].to(device), formula, "highest", margin, own)
+            result.labels[index] = again.labels.to(index.device)
+            if result.places is not None and again.places is not None:
+                result.places[index] = again.places.to(index.device)
+            return index[again.doubtful]
+
+        index = torch.tensor(result.doubtful, device=rows.device)
+        if coarse:
+            index = redo(packed, index, fine_margin, rows.device)
+        if len(index):
+            checks.refuse_bad_rows("queries", rows, first=first)
+            device = torch.device("cpu") if rows.is_mps else rows.device  # MPS has no float64
+            redo(TorchPacked(packed.cache, torch.float64), index, 0.0, device)
+        return result

@@ -1,0 +1,114 @@
+"""The settings of the method, and the checks on each."""
+
+import math
+import numbers
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pointtfa_fast import checks
+
+MAX_FACTOR = 1e9
+"""The limit on alpha, beta, tau and logit_scale, which keeps their products inside float32."""
+
+CHOICES = {
+    "select": ("kmeans", "random"),
+    "init": ("k-means++", "random"),
+    "values": ("onehot",),
+    "zero_shot_query": ("refactored", "raw"),
+    "precision": ("high", "highest"),
+}
+
+
+class Formula(NamedTuple):
+    """What a back end computes. The defaults give the bare cache term of rows as they are."""
+
+    alpha: float = 1.0
+    beta: float = 10.0
+    tau: float = 100.0
+    logit_scale: float = 0.0
+    normalize: bool = False
+    refactor: bool = False
+    raw_text: bool = False
+    balance: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything but the data. `Adapter` documents the fields and holds their defaults."""
+
+    shots: int | None
+    select: str
+    init: str
+    values: str
+    alpha: float
+    beta: float
+    tau: float
+    logit_scale: float
+    refactor: bool
+    zero_shot_query: str
+    balance: bool
+    num_classes: int | None
+    precision: str
+    backend: str
+    seed: int
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
+
+    @cached_property
+    def formula(self) -> Formula:
+        return Formula(
+            self.alpha,
+            self.beta,
+            self.tau,
+            self.logit_scale,
+            normalize=True,
+            refactor=self.refactor,
+            raw_text=self.zero_shot_query == "raw",
+            balance=self.balance,
+        )
+
+
+def check(name: str, value: Any) -> Any:
+    """The setting as a plain Python value, or a refusal."""
+    if getattr(value, "shape", None) in ((), (1,)):
+        value = value.item()  # a NumPy or torch scalar, such as a model's logit_scale
+    if name in CHOICES:
+        if not isinstance(value, str) or value not in CHOICES[name]:
+            raise ValueError(f"{name} is {value!r}; use {' or '.join(map(repr, CHOICES[name]))}")
+        return value
+    if name in ("alpha", "beta", "tau", "logit_scale"):
+        return _factor(name, value)
+    if name in ("refactor", "balance"):
+        if not isinstance(value, int) or value not in (0, 1):
+            raise TypeError(f"{name} is {value!r}; use True or False")
+        return bool(value)
+    if name == "seed":
+        return _whole(name, value, -math.inf, "a whole number")
+    if name == "k":
+        return _whole(name, value, 1, "a whole number from 1")
+    if name == "shots" and value is not None:
+        return _whole(name, value, 1, "a whole number from 1, or None for the full set")
+    if name == "num_classes" and value is not None:
+        return checks.class_count(name, _whole(name, value, 1, "a whole number from 1, or None"))
+    return value
+
+
+def _factor(name: str, value: Any) -> float:
+    problem = f"{name} is {value!r}; use a number from 0 to {MAX_FACTOR:g}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(problem)
+    if not 0 <= float(value) <= MAX_FACTOR:
+        raise ValueError(problem)
+    return float(value)
+
+
+def _whole(name: str, value: Any, least: float, wanted: str) -> int:
+    problem = f"{name} is {value!r}; use {wanted}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(problem)
+    if int(value) < least:
+        raise ValueError(problem)
+    return int(value)
