@@ -17,7 +17,7 @@ from setuptools.errors import CompileError
 AVX2 = ["-mavx2", "-mfma", "-mpopcnt"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 # With contraction off, results cannot depend on where the compiler inlined a function.
-KERNEL = ["-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+KERNEL = ["-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno"]
 
 
 def cpu_module(name: str, flags: list[str]) -> Extension:

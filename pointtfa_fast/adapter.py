@@ -199,7 +199,8 @@ class Adapter(torch.nn.Module):
             )
         rows, scales = checks.rows_and_scales(names[0], features, as_given)
         if values.ndim == 2:
-            state = State(text, rows * scales[:, None], None, values.clone())
+            keys = rows.clone() if as_given else checks.normalize_(rows.clone())
+            state = State(text, keys, None, values.clone())
         else:
             chosen = selection.select_keys(
                 rows,
@@ -211,7 +212,7 @@ class Adapter(torch.nn.Module):
                 select=settings.select,
                 init=settings.init,
             )
-            keys = selection.unit_centroids(chosen, rows)
+            keys = selection.cache_keys(chosen, rows, as_given)
             state = State(text, keys, chosen.labels.bincount(minlength=classes), None)
         self._adopt(state, settings, key_length=None if as_given else 1.0)
         return self

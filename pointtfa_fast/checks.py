@@ -145,10 +145,19 @@ def rows_and_scales(name: str, rows: Tensor, as_given: bool = False) -> tuple[Te
     return rows, lengths.reciprocal_()
 
 
+def normalize_(rows: Tensor) -> Tensor:
+    """Scales sound float32 rows to unit length in place. Lengths are taken in float64, because
+    float32's can be off by 1e-6, which tau would magnify past the accuracy contract."""
+    wide = torch.float32 if rows.is_mps else torch.float64
+    for block in rows.split(max(1, 2 ** (17 if rows.is_cpu else 22) // rows.shape[1])):
+        exact = block.to(wide)
+        block.copy_(exact.div_(torch.linalg.vector_norm(exact, dim=1, keepdim=True)))
+    return rows
+
+
 def unit_rows(name: str, rows: Tensor) -> Tensor:
     """A float32 copy with rows of unit length."""
-    rows, scales = rows_and_scales(name, rows)
-    return rows * scales[:, None]
+    return normalize_(rows_and_scales(name, rows)[0].clone())
 
 
 def longest_row(name: str, rows: Tensor) -> float:

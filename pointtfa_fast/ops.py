@@ -73,7 +73,8 @@ def class_kmeans(
         seed=seed,
         init=init,
     )
-    return chosen.keys.div_(scale), chosen.labels
+    chosen.keys[chosen.clustered] /= scale
+    return chosen.keys, chosen.labels
 
 
 def _keys(keys: Array) -> Tensor:

@@ -79,5 +79,5 @@ class Ranker:
         if len(index):
             checks.refuse_bad_rows("queries", rows, first=first)
             device = torch.device("cpu") if rows.is_mps else rows.device  # MPS has no float64
-            redo(TorchPacked(packed.cache, torch.float64), index, 0.0, device)
+            redo(TorchPacked(packed.cache), index, 0.0, device)
         return result

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointtfa_fast import draws
+from pointtfa_fast import checks, draws
 from pointtfa_fast.backends.base import Backend, Clustering
 
 
 class Selection(NamedTuple):
-    keys: Tensor  # [keys, D]: rows times their scales, or plain means of those
+    keys: Tensor  # [keys, D]: rows as they are, and plain means of rows times their scales
     labels: Tensor  # [keys]
     sources: Tensor  # [keys]: the row each key is or, for a centroid, a row of its class
     clustered: Tensor  # the places of the keys that are centroids
@@ -47,7 +47,7 @@ def select_keys(
         places[slots] = starts[large, None] + chosen
 
     sources = torch.from_numpy(order[places]).to(device)
-    keys = features.index_select(0, sources).mul_(scales[sources, None])
+    keys = features.index_select(0, sources)
     centroid_places = torch.from_numpy(clustered).to(device)
     if len(clustered):
         numbers = chosen.astype(float) if init == "random" else draws.seeding_draws(seed, large, k)
@@ -63,14 +63,12 @@ def select_keys(
     return Selection(keys, labels[sources], sources, centroid_places)
 
 
-def unit_centroids(selection: Selection, features: Tensor) -> Tensor:
-    """The selection's keys, with its centroids scaled to unit length in place."""
+def cache_keys(selection: Selection, features: Tensor, as_given: bool) -> Tensor:
+    """The selection's keys at unit length, in place; or, if `as_given`, only its centroids."""
     keys, places = selection.keys, selection.clustered
-    if len(places):
-        centroids = keys.index_select(0, places)
-        # Rows that cancel leave a mean with no direction, so a row of that class stands in.
-        cancelled = (torch.linalg.vector_norm(centroids, dim=1) < 1e-6).nonzero()[:, 0]
-        centroids[cancelled] = features[selection.sources[places[cancelled]]]
-        centroids /= torch.linalg.vector_norm(centroids, dim=1, keepdim=True)
-        keys.index_copy_(0, places, centroids)
-    return keys
+    # Rows that cancel leave a mean with no direction, so a row of that class stands in.
+    cancelled = places[torch.linalg.vector_norm(keys.index_select(0, places), dim=1) < 1e-6]
+    keys[cancelled] = features[selection.sources[cancelled]]
+    if as_given:
+        return keys.index_copy_(0, places, checks.normalize_(keys[places]))
+    return checks.normalize_(keys)

@@ -80,13 +80,8 @@ class Affinity {
     float* scores = scratch.reserve(round_up(run.count, kBlock) * lanes);
     products_by_row(panel, keys_, run, beta_ * kLog2E, scores, team_);
     alignas(64) float peaks[kPanel];
-    for (int lane = 0; lane < lanes; lane += kLanes) {
-      const auto step = [&](Floats a, int64_t i) {
-        return max(load(scores + i / kLanes * lanes + lane), a);
-      };
-      store(peaks + lane, fold(run.count * kLanes, splat(-kInfinity), step,
-                               [](Floats a, Floats b) { return max(a, b); }));
-    }
+    for (int lane = 0; lane < lanes; lane += kLanes)
+      store(peaks + lane, largest_by_lane(scores + lane, run.count, lanes));
     for (int i = 0; i < panel.count; ++i) {
       // Rescaling costs a pass over the classes, so leave some headroom for later spans.
       if (peaks[i] > out[i].peak) out[i].raise_peak(std::ceil(peaks[i]) + 4, values_.width());
@@ -104,20 +99,36 @@ class Affinity {
     const int64_t* labels = values_.labels + run.first;
     const auto [lowest, highest] = std::minmax_element(labels, labels + run.count);
     const int first = *lowest / kLanes * kLanes, classes = round_up(*highest + 1 - first, kLanes);
-    float* sums = scratch.reserve(int64_t(classes) * kLanes);  // [class][lane]
+    float* sums = scratch.reserve(int64_t(classes) * lanes);  // [class][lane]
+    std::fill_n(sums, classes * lanes, 0.f);
+    sum_by_label(scores, labels, run.count, lanes, peaks, sums, first);
     for (int lane = 0; lane < lanes; lane += kLanes) {
-      std::fill_n(sums, classes * kLanes, 0.f);
-      const Floats peak = load(peaks + lane);
-      for (int j = 0; j < run.count; ++j) {
-        float* sum = sums + (labels[j] - first) * kLanes;
-        store(sum, load(sum) + exp2(load(scores + j * lanes + lane) - peak));
-      }
       for (int c = 0; c < classes; c += kLanes) {
         alignas(64) float by_query[kLanes][kLanes];
-        transpose_square(sums + c * kLanes, kLanes, by_query[0], kLanes);
+        transpose_square(sums + c * lanes + lane, lanes, by_query[0], kLanes);
         for (int i = lane; i < std::min(lane + kLanes, queries); ++i)
           add_scaled(out[i].sum + first + c, by_query[i - lane], 1, kLanes);
       }
+    }
+  }
+
+  // A run of equal labels is summed in registers.
+  template <int N = kTileVectors>
+  static void sum_by_label(const float* scores, const int64_t* labels, int count, int lanes,
+                           const float* peaks, float* sums, int first) {
+    if constexpr (N > 1)
+      if (lanes < N * kLanes)
+        return sum_by_label<N - 1>(scores, labels, count, lanes, peaks, sums, first);
+    for (int j = 0; j < count;) {
+      const int64_t label = labels[j];
+      Floats sum[N] = {};
+      do {
+        UNROLL for (int v = 0; v < N; ++v) {
+          sum[v] += exp2(load(scores + (j * N + v) * kLanes) - load(peaks + v * kLanes));
+        }
+      } while (++j % 256 && j < count && labels[j] == label);
+      float* out = sums + (label - first) * N * kLanes;
+      UNROLL for (int v = 0; v < N; ++v) store(out + v * kLanes, load(out + v * kLanes) + sum[v]);
     }
   }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "budget.h"
-#include "products.h"
+#include "key_list.h"
 #include "sums.h"
 
 // The running softmax: total and sum are relative to 2^peak.
@@ -23,172 +23,123 @@ struct Softmax {
   }
 };
 
-// Keys of a span, by their place in it, each with a score or a weight.
-class KeyList {
- public:
-  int count = 0;
-  int32_t* index = nullptr;
-  float* value = nullptr;
-
-  void clear(int capacity) {
-    count = 0;
-    index = index_.reserve(capacity + 2 * kLanes);
-    value = value_.reserve(capacity + 2 * kLanes);
-  }
-
-  // Keeps those of `n` places that choose(i) selects, with their index_at(i) and value_at(i).
-  template <class Choose, class IndexAt, class ValueAt>
-  void select(int n, Choose choose, IndexAt index_at, ValueAt value_at) {
-    clear(n);
-    int kept = 0;
-    int32_t* const indices = index;
-    float* const values = value;
-    for (int i = 0; i < n; i += kLanes) {
-      const Mask mask = choose(i);
-      store_selected(indices + kept, mask, index_at(i));
-      store_selected(values + kept, mask, Ints(value_at(i)));
-      kept += count_lanes(mask);
-    }
-    count = kept;
-  }
-
-  void select_above(const float* x, int n, float threshold) {
-    select(
-        n, [=](int i) { return greater(load(x + i), splat(threshold)); },
-        [](int i) { return lane_numbers() + i; }, [=](int i) { return load(x + i); });
-  }
-
-  // Keeps the entries of `from` with a value in (low, high].
-  void select_between(const KeyList& from, float low, float high) {
-    const auto value_at = [x = from.value](int i) { return load(x + i); };
-    select(
-        from.count,
-        [=](int i) {
-          return greater(value_at(i), splat(low)) & ~greater(value_at(i), splat(high));
-        },
-        [x = from.index](int i) { return load_words(x + i); }, value_at);
-  }
-
-  int padded() const { return round_up(count, kLanes); }
-
- private:
-  Buffer<int32_t> index_;
-  Buffer<float> value_;
+// The keys being added.
+struct Span {
+  const Rows& keys;
+  Run run;
+  float gain;
+  float share() const { return float(run.count) / keys.count; }
 };
 
-// A threshold, near the largest, such that the weights up to it sum to no more than `limit`, or
-// their squares do. Weights are at most 1.
-template <bool Squares>
-float light_threshold(const float* weights, int n, float limit) {
-  if (!(limit > 1e-30f)) return -1;  // every key is heavy, even those whose weight underflowed
-  // The answer lies between limit / n and limit. Try six points between, then six closer ones.
-  constexpr int kPoints = 6;
-  float low = limit / n, range = std::min<float>(n, 1.01f / low);
-  for (int round = 0; round < (n > 4 * kLanes ? 2 : 1); ++round) {
-    range = std::sqrt(std::sqrt(std::sqrt(range)));
-    float point[kPoints];
-    Floats sum[kPoints] = {};
-    for (int p = 0; p < kPoints; ++p) point[p] = (p ? point[p - 1] : low * range) * range;
-    for (int i = 0; i < n; i += kLanes) {
-      const Floats w = load(weights + i), x = Squares ? w * w : w;
-      UNROLL for (int p = 0; p < kPoints; ++p) sum[p] = x <= splat(point[p]) ? sum[p] + x : sum[p];
-    }
-    UNROLL for (int p = 0; p < kPoints; ++p) low = sum_lanes(sum[p]) <= limit ? point[p] : low;
+// One query's part of what products_by_query gave for a span.
+struct Scores {
+  float* all;
+  float* peaks;
+  int count;
+
+  int blocks() const { return ceil_div(count, kBlock); }
+
+  float peak() const {
+    pad_tail(peaks, blocks(), -kInfinity);
+    return largest(peaks, round_up(blocks(), kLanes));
   }
-  return Squares ? std::sqrt(low) : low;
-}
+};
 
 class Attention {
  public:
   const Query* query;
   Softmax softmax;
-  float least_peak = -kInfinity;  // a lower bound on the peak over all spans
-
-  struct Span {
-    const Rows& keys;
-    Run run;
-    float gain;
-    float share() const { return float(run.count) / keys.count; }
-  };
+  float least_peak = -kInfinity;  // about as high as the peak over all spans, or lower
 
   // Adds a span from its byte scores, touching only the keys that matter: the heaviest as floats,
   // the next as shorts, the rest as bytes. Declines, changing nothing, if too many keys matter.
-  bool add_sparse(const Span& span, float* scores, const Budget& budget, float noise) {
-    static thread_local struct {
-      KeyList candidates, floats, shorts, bytes;
-    } lists;
-    auto& [candidates, floats, shorts, bytes] = lists;
+  bool add_sparse(const Span& span, Scores scores, const Budget& budget, float noise) {
+    auto& [blocks, candidates, exact, floats, shorts, bytes, short_query, byte_weights,
+           short_weights] = scratch();
     const Rows& keys = span.keys;
-    const float top = top_score(scores, span.run.count), slack = kSigmas * noise * kLog2E;
-    const float cut = std::log2(budget.dropped_mass() / keys.count) - 2 * slack;
+    const float top = top_score(scores);
+    const float cut = std::log2(budget.dropped_mass() / keys.count) - kSigmas * noise * kLog2E;
     if (!(cut > -90)) return false;
-    candidates.select_above(scores, span.run.count, top + cut);
-    if (candidates.count == 0) return true;
+    blocks.select_above(scores.peaks, scores.blocks(), top + cut);
+    if (blocks.count == 0) return true;
+    candidates.clear(blocks.count * kBlock);
+    for (int b = 0; b < blocks.count; ++b) {
+      const int first = blocks.index[b] * kBlock;
+      candidates.append_above(scores.all, first, first + kBlock, top + cut);
+    }
 
     const int n = candidates.padded();
     pad_tail(candidates.value, candidates.count, -kInfinity);
     const float total = total_with(exponentiate(candidates.value, top, candidates.value, n), top) *
-                        std::exp2(-slack);
+                        std::exp(-2 * noise);
     const float light_mass = budget.byte_mass(noise) * span.share() * total;
-    const float light = std::max(0.f, light_threshold<false>(candidates.value, n, light_mass));
-    const float squares = budget.short_squares() * span.share() * square(total);
-    floats.select_between(candidates, light, kInfinity);
-    if (floats.count > kDenseShare * span.run.count + kLanes) return false;
-    pad_tail(floats.value, floats.count, 0);
+    const float light = light_threshold(candidates.value, n, light_mass);
+    exact.select_between(candidates, light, kInfinity);
+    const auto short_row =
+        QueryRow<int16_t>::from(*query, keys.width, short_query.reserve(keys.width));
+    const float short_mass = budget.short_mass(budget.noise<int16_t>(short_row.step));
     const float heavy =
-        floats.count ? light_threshold<true>(floats.value, floats.padded(), squares) : 0;
-    shorts.select_between(floats, light, heavy);
-    floats.select_between(candidates, std::max(light, heavy), kInfinity);
-    if (shorts.count + 2 * floats.count > kDenseShare * span.run.count + 2 * kLanes) return false;
-
-    // Rounding a weight at random is unbiased, and drops most keys that weigh under one unit.
+        light_threshold(exact.value, exact.padded(), short_mass * span.share() * total);
+    shorts.select_between(exact, 0, heavy);
+    floats.select_between(exact, heavy, kInfinity);
+    if (shorts.count + 3 * floats.count > kDenseShare * span.run.count + 2 * kLanes) return false;
     const float deviation = budget.sampling_noise() * std::sqrt(span.share()) * total;
     const float unit = std::max({light / 254, 2 * deviation / std::sqrt(float(n)),
                                  square(deviation) / (light_mass + deviation), 1e-30f});
-    const int units = sample(candidates, light, unit, bytes);
+    bytes.sample(candidates, light, unit);
 
-    const float peak = std::max(rescore<float>(span, floats), rescore<int16_t>(span, shorts));
-    softmax.raise_peak(units ? std::max(peak, top + std::log2(unit)) : peak, keys.width);
-    float centred_mass = add_exact<int16_t>(span, shorts);
-    if (units) {
-      const float weight = unit * std::exp2(top - softmax.peak);
-      add_bytes(span, bytes, weight);
-      centred_mass += weight * units;
-    }
+    float peak = std::max(rescore(span, QueryRow<float>{query->row}, floats),
+                          rescore(span, short_row, shorts));
+    if (bytes.count) peak = std::max(peak, top + std::log2(unit));
+    softmax.raise_peak(peak, keys.width);
+    exponentiate(shorts.value, softmax.peak, shorts.value, shorts.padded());
+    const float centred_mass =
+        add_integers(span, shorts, 1, short_weights) +
+        add_integers(span, bytes, unit * std::exp2(top - softmax.peak), byte_weights);
     add_scaled(softmax.sum, keys.centre.data(), centred_mass, keys.width);
-    softmax.total += centred_mass + add_exact<float>(span, floats);
+    softmax.total += centred_mass + add_floats(span, floats);
     return true;
   }
 
   // Scores again, as floats, the keys whose short scores are too noisy. Declines if they are many.
-  bool sharpen(const Span& span, float* scores, const Budget& budget, float noise) const {
-    static thread_local KeyList heavy;
-    static thread_local Buffer<float> scratch;
+  bool sharpen(const Span& span, Scores scores, const Budget& budget, float noise) const {
     const float mass = budget.unrescored_mass(noise);
     if (mass >= 1) return true;
-    const int count = span.run.count, n = round_up(count, kLanes);
-    float* weights = scratch.reserve(n);
-    const float top = top_score(scores, count);
-    const float total = total_with(exponentiate(scores, top, weights, n), top);
-    const float light = light_threshold<false>(weights, n, mass * span.share() * total);
-    heavy.select_above(weights, count, std::max(light, 0.f));
-    if (heavy.count > 0.2f * count) return false;
-    rescore<float>(span, heavy);
-    for (int i = 0; i < heavy.count; ++i) scores[heavy.index[i]] = heavy.value[i];
+    KeyList &all = scratch().candidates, &heavy = scratch().floats;
+    const int n = round_up(scores.count, kLanes);
+    all.clear(n);
+    const float top = top_score(scores);
+    const float total = total_with(exponentiate(scores.all, top, all.value, n), top);
+    heavy.select_above(all.value, n, light_threshold(all.value, n, mass * span.share() * total));
+    if (heavy.count > 0.2f * scores.count) return false;
+    rescore(span, QueryRow<float>{query->row}, heavy);
+    for (int i = 0; i < heavy.count; ++i) scores.all[heavy.index[i]] = heavy.value[i];
     return true;
   }
 
   // Turns a span's final scores into weights. The caller adds the weighted keys to the sum.
-  void weigh(const Span& span, float* scores) {
-    const int n = round_up(span.run.count, kLanes);
-    pad_tail(scores, span.run.count, -kInfinity);
-    softmax.raise_peak(largest(scores, n), span.keys.width);
-    softmax.total += exponentiate(scores, softmax.peak, scores, n);
+  void weigh(const Span& span, Scores scores) {
+    const int n = round_up(scores.count, kLanes);
+    softmax.raise_peak(largest(scores.all, n), span.keys.width);
+    softmax.total += exponentiate(scores.all, softmax.peak, scores.all, n);
   }
 
  private:
   // Rescoring this share of the keys as shorts costs as much as two dense float products.
-  static constexpr float kDenseShare = 0.5f;
+  static constexpr float kDenseShare = 0.7f;
+
+  struct Scratch {
+    KeyList blocks, candidates, exact, floats, shorts, bytes;
+    Buffer<int16_t> short_query;
+    Buffer<int8_t> byte_weights;
+    Buffer<int16_t> short_weights;
+  };
+
+  // Not inlined, so that the thread's copy is looked up once a call.
+  [[gnu::noinline]] static Scratch& scratch() {
+    static thread_local Scratch own;
+    return own;
+  }
 
   struct Places {
     const int32_t* index;
@@ -196,9 +147,8 @@ class Attention {
     int64_t operator[](int i) const { return first + index[i]; }
   };
 
-  float top_score(float* scores, int count) const {
-    pad_tail(scores, count, -kInfinity);
-    return std::max({largest(scores, round_up(count, kLanes)), softmax.peak, least_peak});
+  float top_score(Scores scores) const {
+    return std::max({scores.peak(), softmax.peak, least_peak});
   }
 
   // A lower bound on the total over all spans, relative to 2^top.
@@ -208,63 +158,45 @@ class Attention {
 
   // Replaces the list's values by scores, and returns the largest.
   template <class T>
-  float rescore(const Span& span, KeyList& list) const {
-    dot_rows<T>(*query, span.keys, Places{list.index, span.run.first}, list.count, span.gain,
-                list.value);
+  static float rescore(const Span& span, QueryRow<T> row, KeyList& list) {
+    dot_rows(row, span.keys, Places{list.index, span.run.first}, list.count, span.gain, list.value);
     pad_tail(list.value, list.count, -kInfinity);
     return largest(list.value, list.padded());
   }
 
-  // Adds rescored keys to the sum, and returns their weight.
-  template <class T>
-  float add_exact(const Span& span, KeyList& list) {
-    const Rows& keys = span.keys;
-    const Places places{list.index, span.run.first};
+  // Adds scored keys, and returns their weight.
+  float add_floats(const Span& span, KeyList& list) {
+    const float* rows = span.keys.row<float>(span.run.first);
+    const int64_t width = span.keys.width;
     const float mass = exponentiate(list.value, softmax.peak, list.value, list.padded());
-    if constexpr (!kIsFloat<T>)
-      for (int i = 0; i < list.count; ++i) list.value[i] *= keys.shorts.step[places[i]];
-    add_rows([&](int i) { return keys.row<T>(places[i]); }, list.count, list.value, keys.width,
-             softmax.sum);
+    add_rows([=, index = list.index](int i) { return rows + index[i] * width; }, list.count,
+             list.value, width, softmax.sum);
     return mass;
   }
 
-  static Floats dither(Ints index) {
-    using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
-    const Words mixed = Words(index) * 0x85ebca6bu;
-    return to_floats(Ints((mixed ^ mixed >> 15) * 0xc2b2ae35u >> 9)) * 0x1p-23f;
-  }
-
-  // Lists the light candidates whose weight rounds to one unit or more. Returns the units in all.
-  static int sample(const KeyList& candidates, float light, float unit, KeyList& out) {
-    const auto index_at = [x = candidates.index](int i) { return load_words(x + i); };
-    const auto units_at = [=, x = candidates.value, inverse = 1 / unit](int i) {
-      const Floats weight = load(x + i);
-      return weight > splat(light) ? Floats{}
-                                   : floor(fma(weight, splat(inverse), dither(index_at(i))));
-    };
-    out.select(
-        candidates.count, [=](int i) { return greater(units_at(i), Floats{}); }, index_at,
-        units_at);
-    pad_tail(out.value, out.count, 0);
-    return int(
-        fold_sum(out.padded(), [&](Floats s, int64_t i) { return s + load(out.value + i); }));
-  }
-
-  // Adds keys that each weigh `weight` times their value.
-  void add_bytes(const Span& span, KeyList& list, float weight) {
-    static thread_local Buffer<int8_t> scratch;
-    const Rows& keys = span.keys;
-    const float* step = keys.bytes.step.data() + span.run.first;
-    int8_t* weights = scratch.reserve(list.padded());
-    std::fill_n(list.index + list.count, 4, list.index[0]);
-    // A byte key's own step joins its weight, which is then rounded again to fit a byte.
-    for (int i = 0; i < list.count; ++i) list.value[i] *= step[list.index[i]];
-    const float unit = largest(list.value, list.padded()) / 254;
-    for (int i = 0; i < list.count; i += kLanes) {
-      const Floats units = load(list.value + i) * (1 / unit) + dither(~load_words(list.index + i));
+  // Adds centred keys that each weigh `factor` times their value, and returns that weight.
+  template <class T>
+  float add_integers(const Span& span, KeyList& list, float factor, Buffer<T>& buffer) {
+    const int count = list.count, n = list.padded();
+    if (count == 0) return 0;
+    int32_t* const index = list.index;
+    float* const value = list.value;
+    const float mass = factor * sum_of(value, n);
+    // A key's own step joins its weight. The weights must then fit T, and the sums 32 bits.
+    const float* step = span.keys.code<T>().step.data() + span.run.first;
+    for (int i = 0; i < count; ++i) value[i] *= step[index[i]];
+    const float unit =
+        kIsByte<T>
+            ? largest(value, n) / 254
+            : std::max({largest(value, n) / 32766, sum_of(value, n) / (131000 - count), 1e-37f});
+    std::fill_n(index + count, kLanes, index[0]);
+    T* weights = buffer.reserve(n);
+    for (int i = 0; i < n; i += kLanes) {
+      const Floats units = fma(load(value + i), splat(1 / unit), dither(~load_words(index + i)));
       store(weights + i, round_to_ints(floor(units)));
     }
-    add_byte_rows(keys.row<int8_t>(span.run.first), keys.width, list.index, weights, list.count,
-                  unit * weight, softmax.sum);
+    add_integer_rows(span.keys.row<T>(span.run.first), span.keys.width, index, weights, count,
+                     unit * factor, softmax.sum);
+    return mass;
   }
 };

@@ -40,17 +40,15 @@ class Budget {
 
   // The mass that may keep its noisy scores. The query's rounding is common to similar keys, so
   // these errors add up in full.
-  float unrescored_mass(float noise) const { return 0.2f * allowed_ / noise; }
+  float unrescored_mass(float noise) const { return 0.5f * allowed_ / noise; }
 
-  // The mass that may also be summed from byte keys.
-  float byte_mass(float noise) const { return unrescored_mass(noise + 0.02f); }
-
-  // The sum of squared weights that may use short keys, whose errors are independent.
-  float short_squares() const { return square(0.15f * allowed_ / (noise<int16_t>(0) + 2e-5f)); }
+  // The mass that may also be summed in integers, which rounds the weights themselves.
+  float byte_mass(float noise) const { return 1.3f * unrescored_mass(noise + 0.01f); }
+  float short_mass(float noise) const { return unrescored_mass(noise + 1e-4f); }
 
   // The mass that may be left out, and the deviation that rounding weights at random may add.
-  float dropped_mass() const { return 0.05f * allowed_; }
-  float sampling_noise() const { return 0.03f * allowed_; }
+  float dropped_mass() const { return 0.3f * allowed_; }
+  float sampling_noise() const { return 0.1f * allowed_; }
 
   // Whether any two scores are too close for a key to be negligible.
   bool attention_is_flat() const {

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "rows.h"
+#include "vectors.h"
 
 // In operations a second, two to a multiply-add.
 template <class T>
@@ -14,12 +14,7 @@ double measure_ceiling() {
   for (int round = 0; round < kRounds; ++round) {
     UNROLL for (int i = 0; i < kChains; ++i) {
       asm volatile("" : "+v"(sum[i]), "+v"(a), "+v"(b));
-      if constexpr (kIsFloat<T>)
-        sum[i] = Ints(fma(Floats(a), Floats(b), Floats(sum[i])));
-      else if constexpr (kIsByte<T>)
-        sum[i] = dot_bytes(sum[i], a, b, b, a);
-      else
-        sum[i] = dot_shorts(sum[i], a, b);
+      sum[i] = kIsByte<T> ? dot_bytes(sum[i], a, b, b, a) : multiply_add<T>(sum[i], a, b);
     }
   }
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;

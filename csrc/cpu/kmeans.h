@@ -85,10 +85,10 @@ class KMeans {
         squares_[i] = dot(row(i), row(i), width_);
       }
     });
-    variance_ = sum_of(squares_.data());
+    variance_ = class_sum(squares_.data());
   }
 
-  double sum_of(const float* x) const {
+  double class_sum(const float* x) const {
     double sum = 0;
     for (int64_t i = 0; i < class_.count; ++i) sum += x[i];
     return sum;
@@ -111,7 +111,7 @@ class KMeans {
     sums_.assign(int64_t(job_.k) * width_, 0);
     for (int iteration = 0; iteration < job_.iterations; ++iteration) {
       assign(panels);
-      if (!kIsFloat<T> && sum_of(distances_.data()) <= 0.01 * variance_) return false;
+      if (!kIsFloat<T> && class_sum(distances_.data()) <= 0.01 * variance_) return false;
       if (update() <= class_.count / job_.settled_rows) break;
     }
     return true;
@@ -184,7 +184,7 @@ class KMeans {
       int best = 0;
       double least = kInfinity;
       for (int t = 0; t < trials; ++t)
-        if (const double sum = sum_of(outcomes + t * stride); sum < least) least = sum, best = t;
+        if (const double sum = class_sum(outcomes + t * stride); sum < least) least = sum, best = t;
       std::copy_n(candidates + best * width_, width_, centre(c));
       std::copy_n(outcomes + best * stride, n, distances_.data());
     }

@@ -23,6 +23,23 @@ inline Query make_query(const float* row, const Rows& keys, float* centred) {
           dot(row, keys.centre.data(), keys.width)};
 }
 
+// A query as one row of T: the centred row in integers, or the row itself in floats.
+template <class T>
+struct QueryRow {
+  const T* data;
+  float step = 0, shift = 0;
+
+  // `out` is where the integers are kept.
+  static QueryRow from(const Query& query, int width, T* out) {
+    if constexpr (kIsFloat<T>) {
+      return {query.row};
+    } else {
+      const float step = encode(query.centred, width, query.radius, 1, out);
+      return {out, step, query.shift};
+    }
+  }
+};
+
 // How many of a panel's vectors use Winograd's form. Two in three balance the pipes.
 constexpr int winograd_vectors(int vectors) { return vectors - 1; }
 
@@ -31,7 +48,8 @@ struct Panel {
   Query queries[kPanel];
   int count = 0, vectors = 0;
   bool winograd = false;
-  Buffer<float> words;  // [words of a row][vectors][kLanes]
+  QueryRow<T> rows[kFewQueries];  // if few()
+  Buffer<float> words;            // [words of a row][vectors][kLanes]
   alignas(64) float step[kPanel], shift[kPanel];
   alignas(64) uint32_t excess[kPanel];
 
@@ -45,37 +63,45 @@ struct Panel {
     std::fill_n(step, kPanel, 0.f);
     std::fill_n(shift, kPanel, 0.f);
     std::fill_n(excess, kPanel, 0u);
-    if (few()) return;
+    if (few()) {
+      T* own = few_rows_.reserve(n * width);
+      for (int i = 0; i < n; ++i) rows[i] = set_lane(i, width, own + i * width);
+      return;
+    }
     const int row_words = width * sizeof(T) / 4, half = row_words / 2;
     // Whole squares are transposed, and the last may reach past the end of a half.
     static thread_local Buffer<float> scratch;
-    float* rows = scratch.reserve(kLanes * row_words + kLanes);
+    float* lanes = scratch.reserve(kLanes * row_words + kLanes);
     words.reserve((row_words + 2 * kLanes) * vectors * kLanes);
     const int stride = vectors * kLanes;
     for (int v = 0; v < vectors; ++v) {
-      for (int lane = 0; lane < kLanes; ++lane)
-        set_lane(v * kLanes + lane, width, reinterpret_cast<T*>(rows + lane * row_words));
+      for (int lane = 0; lane < kLanes; ++lane) {
+        T* out = reinterpret_cast<T*>(lanes + lane * row_words);
+        if (v * kLanes + lane >= n)
+          std::memset(out, 0, width * sizeof(T));
+        else if (const T* row = set_lane(v * kLanes + lane, width, out).data; row != out)
+          std::memcpy(out, row, width * sizeof(T));
+      }
       for (int side = 0; side < 2; ++side)
         for (int w = 0; w < half; w += kLanes)
-          transpose_square(rows + side * half + w, row_words,
+          transpose_square(lanes + side * half + w, row_words,
                            words.data() + (2 * w + side) * stride + v * kLanes, 2 * stride);
     }
   }
 
-  // The standard deviation of query i's products with the least exact of `rows`.
-  float worst_noise(int i, const Rows& rows) const {
-    return rounding_noise(step[i], queries[i].radius, rows.code<T>().max_step, rows.max_radius);
+  // The standard deviation of query i's products with the least exact of `keys`.
+  float worst_noise(int i, const Rows& keys) const {
+    return rounding_noise(step[i], queries[i].radius, keys.code<T>().max_step, keys.max_radius);
   }
 
  private:
-  void set_lane(int i, int width, T* out) {
-    if (i >= count) {
-      std::memset(out, 0, width * sizeof(T));
-    } else if constexpr (kIsFloat<T>) {
-      std::memcpy(out, queries[i].row, width * sizeof(T));
-    } else {
-      step[i] = encode(queries[i].centred, width, queries[i].radius, 1, out);
-      shift[i] = queries[i].shift;
+  Buffer<T> few_rows_;
+
+  QueryRow<T> set_lane(int i, int width, T* out) {
+    const auto row = QueryRow<T>::from(queries[i], width, out);
+    step[i] = row.step;
+    shift[i] = row.shift;
+    if constexpr (!kIsFloat<T>) {
       const bool paired = winograd && i / kLanes < winograd_vectors(vectors);
       if (paired) excess[i] = cross_term(out, width / 2, kIsByte<T> ? kWinogradRaise : 0);
       if constexpr (kIsByte<T>) {
@@ -83,5 +109,6 @@ struct Panel {
         for (int d = paired ? width / 2 : 0; d < width; ++d) out[d] = T(out[d] + raise);
       }
     }
+    return row;
   }
 };

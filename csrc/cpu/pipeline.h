@@ -176,7 +176,7 @@ class Cache {
         return serves(std::abs(formula.logit_scale * product) + std::abs(terms[i].sum[likely]));
       });
       panel.visit([&](const auto& typed) {
-        products_by_query(typed, text, all, formula.logit_scale, products, team);
+        products_by_query(typed, text, all, formula.logit_scale, products, nullptr, team);
       });
       for (int i = 0; i < n; ++i) {
         float *own = products + i * stride, *logits = terms[i].sum;

@@ -22,37 +22,45 @@ struct Run {
   int64_t operator[](int i) const { return first + int64_t(i) * stride; }
 };
 
-// out[i * out_stride] = gain * (query . rows[index[i]]), with the query in full precision.
+// out[i * out_stride] = gain * (query . rows[index[i]]), four rows at a time.
 template <class T, class Index>
-void dot_rows(const Query& query, const Rows& rows, Index index, int count, float gain, float* out,
+void dot_rows(QueryRow<T> query, const Rows& rows, Index index, int count, float gain, float* out,
               int64_t out_stride = 1) {
-  constexpr int kTogether = 4, kLine = std::min<int>(64 / sizeof(T), 4 * kLanes);
-  const float* x = kIsFloat<T> ? query.row : query.centred;
-  for (int i = 0; i < count; i += kTogether) {
-    const T *row[kTogether], *next[kTogether];
-    Floats sum[kTogether][2] = {};
-    UNROLL for (int r = 0; r < kTogether; ++r) {
+  constexpr int kStep = sizeof(Ints) / sizeof(T), kChains = kIsByte<T> ? 1 : 2;
+  const int width = rows.width;
+  for (int i = 0; i < count; i += 4) {
+    const T *row[4], *next[4];
+    Ints sum[4][kChains] = {};
+    UNROLL for (int r = 0; r < 4; ++r) {
       row[r] = rows.row<T>(index[std::min(i + r, count - 1)]);
-      next[r] = rows.row<T>(index[std::min(i + r + kTogether, count - 1)]);
+      next[r] = rows.row<T>(index[std::min(i + r + 4, count - 1)]);
     }
-    for (int d = 0; d < rows.width; d += 4 * kLanes) {
-      UNROLL for (int v = 0; v < 4; ++v) {
-        const int column = d + v * kLanes;
-        const Floats q = load(x + column);
-        UNROLL for (int r = 0; r < kTogether; ++r) {
-          if (v * kLanes % kLine == 0) __builtin_prefetch(next[r] + column);
-          sum[r][v % 2] = fma(q, load(row[r] + column), sum[r][v % 2]);
+    for (int64_t d = 0; d < width; d += kChains * kStep) {
+      UNROLL for (int v = 0; v < kChains; ++v) {
+        const Ints q = load_words(query.data + d + v * kStep);
+        UNROLL for (int r = 0; r < 4; ++r) {
+          if (v * sizeof(Ints) % 64 == 0) __builtin_prefetch(next[r] + d + v * kStep);
+          sum[r][v] = multiply_add<T>(sum[r][v], q, load_words(row[r] + d + v * kStep));
         }
       }
     }
-    UNROLL for (int r = 0; r < kTogether; ++r) {
+    Floats lanes[4];
+    UNROLL for (int r = 0; r < 4; ++r) {
+      if constexpr (kIsFloat<T>)
+        lanes[r] = Floats(sum[r][0]) + Floats(sum[r][1]);
+      else
+        lanes[r] = to_floats(kIsByte<T> ? sum[r][0] : sum[r][0] + sum[r][kChains - 1]);
+    }
+    const Quad products = sum_lanes(lanes);
+    UNROLL for (int r = 0; r < 4; ++r) {
       if (i + r >= count) break;
-      float product = sum_lanes(sum[r][0] + sum[r][1]);
+      float product = products[r];
       if constexpr (kIsFloat<T>) {
         product += product - product;  // an infinite key must not pass as a weight of 0
       } else {
         const int64_t j = index[i + r];
-        product = product * rows.code<T>().step[j] + rows.bias[j] + query.shift;
+        if (kIsByte<T>) product -= int32_t(rows.bytes.plain_excess[j]);
+        product = product * rows.code<T>().step[j] * query.step + (rows.bias[j] + query.shift);
       }
       out[(i + r) * out_stride] = gain * product;
     }
@@ -180,7 +188,7 @@ void products_by_row(const Panel<T>& panel, const Rows& rows, Run run, float gai
       const Run block{run[i], std::min(kBlock, end - i), run.stride};
       std::fill_n(out + i * stride, block.count * stride, 0.f);
       for (int q = 0; q < panel.count; ++q)
-        dot_rows<T>(panel.queries[q], rows, block, block.count, gain, out + i * stride + q, stride);
+        dot_rows(panel.rows[q], rows, block, block.count, gain, out + i * stride + q, stride);
     }
   });
 }
@@ -188,27 +196,39 @@ void products_by_row(const Panel<T>& panel, const Rows& rows, Run run, float gai
 // A stride for products_by_query that leaves room to pad, and spreads queries over cache sets.
 constexpr int64_t query_stride(int64_t rows) { return (round_up(rows, kBlock) + 16) | 16; }
 
-// out[query][query_stride(run.count)], with room for queries up to a multiple of kLanes.
+constexpr int64_t peak_stride(int64_t rows) { return ceil_div(rows, kBlock) + kLanes; }
+
+// out[query][query_stride(run.count)], with room for queries up to a multiple of kLanes, and
+// -infinity to the end of the last block. If asked,
+// also peaks[query][peak_stride(run.count)]: the largest product in each kBlock rows.
 template <class T>
 void products_by_query(const Panel<T>& panel, const Rows& rows, Run run, float gain, float* out,
-                       Team team) {
-  const int64_t stride = query_stride(run.count);
-  const int lanes = panel.vectors * kLanes;
+                       float* peaks, Team team) {
+  const int64_t stride = query_stride(run.count), blocks = peak_stride(run.count);
+  const int lanes = panel.vectors * kLanes, queries = panel.count;
   const auto tile = choose_tile(panel);
   team_for(panel, rows, run, team).for_ranges(run.count, kBlock, [&](int begin, int end) {
-    alignas(64) float by_row[kBlock * kPanel];
+    alignas(64) float by_row[kBlock * kPanel], peak[kPanel];
     for (int i = begin; i < end; i += kBlock) {
       const Run block{run[i], std::min(kBlock, end - i), run.stride};
       if (panel.few()) {
-        for (int q = 0; q < panel.count; ++q)
-          dot_rows<T>(panel.queries[q], rows, block, block.count, gain, out + q * stride + i);
-        continue;
+        for (int q = 0; q < queries; ++q) {
+          float* own = out + q * stride + i;
+          std::fill_n(own, kBlock, -kInfinity);
+          dot_rows(panel.rows[q], rows, block, block.count, gain, own);
+          peak[q] = largest(own, kBlock);
+        }
+      } else {
+        for (int r = 0; r < block.count; r += kTileRows)
+          tile(panel, rows, block, r, gain, by_row + r * lanes);
+        std::fill(by_row + block.count * lanes, by_row + kBlock * lanes, -kInfinity);
+        for (int q = 0; q < lanes; q += kLanes) {
+          for (int r = 0; r < kBlock; r += kLanes)
+            transpose_square(by_row + r * lanes + q, lanes, out + q * stride + i + r, stride);
+          if (peaks) store(peak + q, largest_by_lane(by_row + q, kBlock, lanes));
+        }
       }
-      for (int r = 0; r < block.count; r += kTileRows)
-        tile(panel, rows, block, r, gain, by_row + r * lanes);
-      for (int r = 0; r < block.count; r += kLanes)
-        for (int q = 0; q < lanes; q += kLanes)
-          transpose_square(by_row + r * lanes + q, lanes, out + q * stride + i + r, stride);
+      for (int q = 0; peaks && q < queries; ++q) peaks[q * blocks + i / kBlock] = peak[q];
     }
   });
 }

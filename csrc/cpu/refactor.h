@@ -74,7 +74,7 @@ class Refactor {
   Team team_;
 
   Budget budget(const Query& query) const { return {query, keys_, tau_, beta_, tolerance_}; }
-  Attention::Span span(Run run) const { return {keys_, run, tau_ * kLog2E}; }
+  Span span(Run run) const { return {keys_, run, tau_ * kLog2E}; }
 
   Attention start(const Query& query, float* sum) const {
     std::fill_n(sum, keys_.width, 0.f);
@@ -88,15 +88,25 @@ class Refactor {
       visit(Run{first, int(std::min(size, keys_.count - first))});
   }
 
-  // [query][query_stride(run.count)], valid until the next call.
+  // A panel's scores for a run of keys.
+  struct Table {
+    float *all, *peaks;
+    int count;
+    Scores operator[](int query) const {
+      return {all + query * query_stride(count), peaks + query * peak_stride(count), count};
+    }
+  };
+
+  // Valid until the next call.
   template <class T>
-  float* score(const Panel<T>& panel, Run run) const {
-    float* scores = score_buffer().reserve(panel.vectors * kLanes * query_stride(run.count));
-    products_by_query(panel, keys_, run, tau_ * kLog2E, scores, team_);
-    return scores;
+  Table score(const Panel<T>& panel, Run run) const {
+    const int64_t size = panel.vectors * kLanes * query_stride(run.count);
+    float* all = table_buffer().reserve(size + panel.count * peak_stride(run.count));
+    products_by_query(panel, keys_, run, tau_ * kLog2E, all, all + size, team_);
+    return {all, all + size, run.count};
   }
 
-  static Buffer<float>& score_buffer() {
+  static Buffer<float>& table_buffer() {
     static thread_local Buffer<float> buffer;
     return buffer;
   }
@@ -115,22 +125,18 @@ class Refactor {
   void bound_peaks(const Panel<int8_t>& panel, Attention* attention) const {
     const int stride = std::max<int64_t>(32, ceil_div(keys_.count, kSpan));
     const Run sample{0, int(keys_.count / stride), stride};
-    float* scores = score(panel, sample);
-    for (int i = 0; i < panel.count; ++i) {
-      float* own = scores + i * query_stride(sample.count);
-      pad_tail(own, sample.count, -kInfinity);
-      attention[i].least_peak = largest(own, round_up(sample.count, kLanes));
-    }
+    const Table scores = score(panel, sample);
+    for (int i = 0; i < panel.count; ++i) attention[i].least_peak = scores[i].peak();
   }
 
   // These two return the queries that they could not serve.
   Subset add_sparse(const Panel<int8_t>& panel, Attention* attention, Run run) const {
-    float* scores = score(panel, run);
+    const Table scores = score(panel, run);
     bool done[kPanel];
     team_.for_each(panel.count, [&](int i) {
       const Budget own = budget(panel.queries[i]);
-      done[i] = attention[i].add_sparse(span(run), scores + i * query_stride(run.count), own,
-                                        own.noise<int8_t>(panel.step[i]));
+      done[i] =
+          attention[i].add_sparse(span(run), scores[i], own, own.noise<int8_t>(panel.step[i]));
     });
     Subset rest;
     for (int i = 0; i < panel.count; ++i)
@@ -146,11 +152,11 @@ class Refactor {
     };
     for (int i = 0; i < panel.count; ++i)
       if (!(budget(panel.queries[i]).unrescored_mass(noise(i)) > 0.1f)) return subset;
-    float* scores = score(panel, run);
+    const Table scores = score(panel, run);
     bool sharp[kPanel];
     team_.for_each(panel.count, [&](int i) {
-      sharp[i] = subset.members[i]->sharpen(span(run), scores + i * query_stride(run.count),
-                                            budget(panel.queries[i]), noise(i));
+      sharp[i] =
+          subset.members[i]->sharpen(span(run), scores[i], budget(panel.queries[i]), noise(i));
     });
     if (std::count(sharp, sharp + panel.count, false)) return subset;
     add_weighted(subset, run, scores);
@@ -161,15 +167,14 @@ class Refactor {
     if (subset.count) add_weighted(subset, run, score(panel_of<float>(subset), run));
   }
 
-  void add_weighted(const Subset& subset, Run run, float* scores) const {
+  void add_weighted(const Subset& subset, Run run, Table scores) const {
     static thread_local Buffer<float> scratch;
     const int64_t stride = query_stride(run.count), width = keys_.width;
-    team_.for_each(subset.count,
-                   [&](int i) { subset.members[i]->weigh(span(run), scores + i * stride); });
+    team_.for_each(subset.count, [&](int i) { subset.members[i]->weigh(span(run), scores[i]); });
     const int64_t sum_stride = width + 16;  // keeps the queries' sums in different cache sets
     float* sums = scratch.reserve(subset.count * sum_stride);
     std::fill_n(sums, subset.count * sum_stride, 0.f);
-    add_matrix(keys_.row<float>(run.first), run.count, width, {scores, stride, 1}, subset.count,
+    add_matrix(keys_.row<float>(run.first), run.count, width, {scores.all, stride, 1}, subset.count,
                sums, sum_stride, team_);
     for (int i = 0; i < subset.count; ++i)
       add_scaled(subset.members[i]->softmax.sum, sums + i * sum_stride, 1, width);

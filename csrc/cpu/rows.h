@@ -5,17 +5,11 @@
 // second term is a bias per row, and the third a shift per query.
 #pragma once
 
-#include <type_traits>
 #include <vector>
 
 #include "buffer.h"
 #include "team.h"
 #include "vectors.h"
-
-template <class T>
-constexpr bool kIsFloat = std::is_same_v<T, float>;
-template <class T>
-constexpr bool kIsByte = std::is_same_v<T, int8_t>;
 
 // Byte products need one unsigned side, so queries are raised by these. See products.h.
 constexpr int kPlainRaise = 64, kWinogradRaise = 128;
@@ -158,12 +152,22 @@ class Rows {
   static constexpr int64_t kSample = 512;
   Buffer<float> padded_;
 
-  // Any centre is exact algebra, so the mean of a sample will do.
+  // Any centre is exact algebra, so the mean of a sample will do. A little noise on it keeps
+  // equal entries, as binary or sparse rows have, from all rounding the same way.
   void find_centre() {
     const int64_t n = std::min(count, kSample);
-    std::fill_n(centre.data(), width, 0.f);
-    for (int64_t i = 0; i < n; ++i)
-      add_scaled(centre.data(), row<float>(i * count / n), 1.f / n, width);
+    float* mean = centre.data();
+    std::fill_n(mean, width, 0.f);
+    for (int64_t i = 0; i < n; ++i) add_scaled(mean, row<float>(i * count / n), 1.f / n, width);
+    std::vector<float> centred(width);
+    float variance = 0;
+    for (int64_t i = 0; i < n; i += 8) {
+      subtract(row<float>(i * count / n), mean, centred.data(), width);
+      variance += dot(centred.data(), centred.data(), width) / ceil_div(n, 8);
+    }
+    const float spread = 0.1f * std::sqrt(variance / width);
+    for (int d = 0; d < width; d += kLanes)
+      store(mean + d, load(mean + d) + (dither(lane_numbers() + d) - 0.5f) * spread);
   }
 
   bool summarize(const std::vector<float>& radii, const std::vector<float>& lengths) {

@@ -14,6 +14,7 @@ constexpr bool kHasWinograd = false;  // its byte sums would saturate vpmaddubsw
 
 using Floats = float __attribute__((vector_size(32), may_alias));
 using Ints = int32_t __attribute__((vector_size(32), may_alias));
+using Quad = __m128;
 using Mask = int;
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
@@ -23,12 +24,6 @@ inline Ints round_to_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
 inline Ints load_words(const void* p) { return Ints(_mm256_loadu_si256((const __m256i*)p)); }
 
 inline Floats load(const float* p) { return _mm256_loadu_ps(p); }
-inline Floats load(const int16_t* p) {
-  return to_floats(Ints(_mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i*)p))));
-}
-inline Floats load(const int8_t* p) {
-  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p))));
-}
 
 inline __m128i narrow(Ints x) {
   return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)),
@@ -99,7 +94,12 @@ inline Ints dot_bytes(Ints sum, Ints u0, Ints s0, Ints u1, Ints s1) {
   return dot_shorts(sum, add_shorts(byte_pairs(u0, s0), byte_pairs(u1, s1)), splat_int(0x10001));
 }
 
-inline void interleave_bytes(Ints (&x)[4]) {
+inline void interleave(Ints (&x)[2]) {
+  const __m256i a = __m256i(x[0]), b = __m256i(x[1]);
+  x[0] = Ints(_mm256_unpacklo_epi16(a, b));
+  x[1] = Ints(_mm256_unpackhi_epi16(a, b));
+}
+inline void interleave(Ints (&x)[4]) {
   const __m256i a = _mm256_unpacklo_epi8(__m256i(x[0]), __m256i(x[1]));
   const __m256i b = _mm256_unpackhi_epi8(__m256i(x[0]), __m256i(x[1]));
   const __m256i c = _mm256_unpacklo_epi8(__m256i(x[2]), __m256i(x[3]));
@@ -116,6 +116,7 @@ inline void transpose_halves(Floats& a, Floats& b) {
   a = low;
 }
 
+inline void restore_columns(Floats (&x)[2]) { transpose_halves(x[0], x[1]); }
 inline void restore_columns(Floats (&x)[4]) {
   transpose_halves(x[0], x[1]);
   transpose_halves(x[2], x[3]);
@@ -131,6 +132,12 @@ inline void transpose_words(Floats* x) {
   x[1] = _mm256_shuffle_ps(a, c, 0xee);
   x[2] = _mm256_shuffle_ps(b, d, 0x44);
   x[3] = _mm256_shuffle_ps(b, d, 0xee);
+}
+
+inline Quad sum_lanes(Floats (&x)[4]) {
+  transpose_words(x);
+  const Floats all = (x[0] + x[1]) + (x[2] + x[3]);
+  return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
 [[gnu::always_inline]] inline void transpose(Floats (&x)[kLanes]) {

@@ -13,6 +13,7 @@ constexpr bool kHasWinograd = true;
 
 using Floats = float __attribute__((vector_size(64), may_alias));
 using Ints = int32_t __attribute__((vector_size(64), may_alias));
+using Quad = __m128;
 using Mask = __mmask16;
 
 inline Floats splat(float x) { return _mm512_set1_ps(x); }
@@ -22,12 +23,6 @@ inline Ints round_to_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
 inline Ints load_words(const void* p) { return Ints(_mm512_loadu_si512(p)); }
 
 inline Floats load(const float* p) { return _mm512_loadu_ps(p); }
-inline Floats load(const int16_t* p) {
-  return to_floats(Ints(_mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i*)p))));
-}
-inline Floats load(const int8_t* p) {
-  return to_floats(Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p))));
-}
 
 inline void store(float* p, Floats x) { _mm512_storeu_ps(p, x); }
 inline void store(int16_t* p, Ints x) {
@@ -71,8 +66,14 @@ inline Ints dot_bytes(Ints sum, Ints u0, Ints s0, Ints u1, Ints s1) {
   return dot_bytes(dot_bytes(sum, u0, s0), u1, s1);
 }
 
-// Makes each word hold one column of four byte rows, in an order that restore_columns undoes.
-inline void interleave_bytes(Ints (&x)[4]) {
+// Makes each word hold one column of two short rows, or of four byte rows, in an order that
+// restore_columns undoes.
+inline void interleave(Ints (&x)[2]) {
+  const __m512i a = __m512i(x[0]), b = __m512i(x[1]);
+  x[0] = Ints(_mm512_unpacklo_epi16(a, b));
+  x[1] = Ints(_mm512_unpackhi_epi16(a, b));
+}
+inline void interleave(Ints (&x)[4]) {
   const __m512i a = _mm512_unpacklo_epi8(__m512i(x[0]), __m512i(x[1]));
   const __m512i b = _mm512_unpackhi_epi8(__m512i(x[0]), __m512i(x[1]));
   const __m512i c = _mm512_unpacklo_epi8(__m512i(x[2]), __m512i(x[3]));
@@ -83,6 +84,12 @@ inline void interleave_bytes(Ints (&x)[4]) {
   x[3] = Ints(_mm512_unpackhi_epi16(b, d));
 }
 
+inline void restore_columns(Floats (&x)[2]) {
+  const Floats low = _mm512_shuffle_f32x4(x[0], x[1], 0x44);
+  const Floats high = _mm512_shuffle_f32x4(x[0], x[1], 0xee);
+  x[0] = _mm512_shuffle_f32x4(low, low, 0xd8);
+  x[1] = _mm512_shuffle_f32x4(high, high, 0xd8);
+}
 // Transposes the 128-bit quarters of four vectors.
 inline void restore_columns(Floats (&x)[4]) {
   const Floats a = _mm512_shuffle_f32x4(x[0], x[1], 0x88);
@@ -103,6 +110,14 @@ inline void transpose_words(Floats* x) {
   x[1] = _mm512_shuffle_ps(a, c, 0xee);
   x[2] = _mm512_shuffle_ps(b, d, 0x44);
   x[3] = _mm512_shuffle_ps(b, d, 0xee);
+}
+
+// The sums of the lanes of four vectors, which it overwrites.
+inline Quad sum_lanes(Floats (&x)[4]) {
+  transpose_words(x);
+  const Floats all = (x[0] + x[1]) + (x[2] + x[3]);
+  const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
 [[gnu::always_inline]] inline void transpose(Floats (&x)[kLanes]) {

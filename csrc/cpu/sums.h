@@ -44,7 +44,7 @@ void sum_columns(RowAt row_at, int begin, int end, Weights weights, int column, 
     sum_columns<R, N / 2>(row_at, begin, end, weights, column, last, sums, stride);
 }
 
-// One query. row_at(j) gives row j, in any type.
+// One query. row_at(j) gives row j.
 template <class RowAt>
 void add_rows(RowAt row_at, int count, const float* weights, int width, float* sum) {
   constexpr int kChunk = 32;
@@ -84,35 +84,37 @@ inline void add_matrix(const float* matrix, int count, int width, Weights weight
   });
 }
 
-// sum += unit * (weights . matrix[index]), all in bytes. Weights are unsigned, and both lists
-// are padded to a multiple of four.
-template <int N = kSumVectors>
-void add_byte_rows(const int8_t* matrix, int width, const int32_t* index, const int8_t* weights,
-                   int count, float unit, float* sum, int column = 0) {
-  constexpr int kBytes = 4 * kLanes;
-  for (; column + N * kBytes <= width; column += N * kBytes) {
-    Ints total[N][4] = {};
-    for (int j = 0; j < count; j += 4) {
+// sum += unit * (weights . matrix[index]), all in shorts or all in bytes, where the weights are
+// unsigned. Both lists are padded to a multiple of four.
+template <class T, int N = kSumVectors * int(sizeof(T))>
+void add_integer_rows(const T* matrix, int width, const int32_t* index, const T* weights, int count,
+                      float unit, float* sum, int column = 0) {
+  constexpr int kRows = 4 / sizeof(T), kStep = kRows * kLanes;
+  for (; column + N * kStep <= width; column += N * kStep) {
+    Ints total[N][kRows] = {};
+    for (int j = 0; j < count; j += kRows) {
       const Ints weight = splat_word(weights + j);
-      const int8_t* row[4];
-      UNROLL for (int r = 0; r < 4; ++r) row[r] = matrix + int64_t(index[j + r]) * width + column;
+      const T* row[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) row[r] =
+          matrix + int64_t(index[j + r]) * width + column;
       UNROLL for (int v = 0; v < N; ++v) {
-        Ints x[4];
-        UNROLL for (int r = 0; r < 4; ++r) x[r] = load_words(row[r] + v * kBytes);
-        interleave_bytes(x);
-        UNROLL for (int r = 0; r < 4; ++r) total[v][r] = dot_bytes(total[v][r], weight, x[r]);
+        Ints x[kRows];
+        UNROLL for (int r = 0; r < kRows; ++r) x[r] = load_words(row[r] + v * kStep);
+        interleave(x);
+        UNROLL for (int r = 0; r < kRows; ++r) total[v][r] =
+            multiply_add<T>(total[v][r], weight, x[r]);
       }
     }
     UNROLL for (int v = 0; v < N; ++v) {
-      Floats x[4];
-      UNROLL for (int r = 0; r < 4; ++r) x[r] = to_floats(total[v][r]);
+      Floats x[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) x[r] = to_floats(total[v][r]);
       restore_columns(x);
-      UNROLL for (int r = 0; r < 4; ++r) {
-        float* out = sum + column + v * kBytes + r * kLanes;
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        float* out = sum + column + v * kStep + r * kLanes;
         store(out, fma(x[r], splat(unit), load(out)));
       }
     }
   }
   if constexpr (N > 1)
-    add_byte_rows<N / 2>(matrix, width, index, weights, count, unit, sum, column);
+    add_integer_rows<T, N / 2>(matrix, width, index, weights, count, unit, sum, column);
 }

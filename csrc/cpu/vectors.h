@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #define UNROLL _Pragma("GCC unroll 32")
 
@@ -21,11 +22,32 @@ constexpr float square(float x) { return x * x; }
 // Rows are padded with zeros to a whole number of byte vectors.
 constexpr int padded_width(int dim) { return round_up(dim, 4 * kLanes); }
 
+template <class T>
+constexpr bool kIsFloat = std::is_same_v<T, float>;
+template <class T>
+constexpr bool kIsByte = std::is_same_v<T, int8_t>;
+
+// sum + a . b in each word. Floats travel as their bits, and the bytes of `a` are unsigned.
+template <class T>
+inline Ints multiply_add(Ints sum, Ints a, Ints b) {
+  if constexpr (kIsFloat<T>)
+    return Ints(fma(Floats(a), Floats(b), Floats(sum)));
+  else
+    return kIsByte<T> ? dot_bytes(sum, a, b) : dot_shorts(sum, a, b);
+}
+
 inline Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 inline Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_words(numbers);
+}
+
+// Numbers in [0, 1) that look random, as a hash of each lane.
+inline Floats dither(Ints index) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+  const Words mixed = Words(index) * 0x85ebca6bu;
+  return to_floats(Ints((mixed ^ mixed >> 15) * 0xc2b2ae35u >> 9)) * 0x1p-23f;
 }
 
 inline Ints splat_word(const void* p) {
@@ -75,8 +97,20 @@ inline float dot(const float* a, const float* b, int n) {
   return fold_sum(n, [&](Floats s, int64_t i) { return fma(load(a + i), load(b + i), s); });
 }
 
+inline float sum_of(const float* x, int64_t n) {
+  return fold_sum(n, [&](Floats s, int64_t i) { return s + load(x + i); });
+}
+
 inline float largest(const float* x, int64_t n) {
   return fold_max(n, [&](int64_t i) { return load(x + i); });
+}
+
+// Of `count` vectors that lie `stride` floats apart.
+inline Floats largest_by_lane(const float* x, int count, int64_t stride) {
+  return fold(
+      int64_t(count) * kLanes, splat(-kInfinity),
+      [=](Floats a, uint64_t i) { return max(load(x + i / kLanes * stride), a); },
+      [](Floats a, Floats b) { return max(a, b); });
 }
 
 inline bool all_finite(const float* x, int64_t n) {

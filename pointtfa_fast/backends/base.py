@@ -12,6 +12,8 @@ from torch import Tensor
 
 from pointtfa_fast.settings import Formula
 
+HIGH_BOUND = 1e-3
+"""The worst error of a row with precision="high", on a CPU."""
 FLOAT32_BOUND = 1e-4
 """The worst error of a row with precision="highest", at the default beta and tau."""
 
@@ -72,7 +74,7 @@ class Packed(ABC):
 
     def error_bound(self, precision: str) -> float:
         """The worst error of a row, as a share of its scale."""
-        return FLOAT32_BOUND
+        return HIGH_BOUND if precision == "high" else FLOAT32_BOUND
 
     @abstractmethod
     def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:

@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from pointtfa_fast import draws
-from pointtfa_fast.backends.base import FLOAT32_BOUND, Backend, Cache, Clustering, Packed, Ranking
+from pointtfa_fast.backends.base import HIGH_BOUND, Backend, Cache, Clustering, Packed, Ranking
 from pointtfa_fast.settings import Formula
 
 ISA_VARIABLE = "POINTTFA_FAST_ISA"
 ISAS = ("avx512-winograd", "avx512", "avx2")
 
-BOUNDS = {"high": 1e-3, "highest": FLOAT32_BOUND}
 # What the kernels may spend on integer shortcuts. Float32's own rounding takes most of "highest".
-TOLERANCES = {"high": 1e-3, "highest": 3e-5}
+TOLERANCES = {"high": HIGH_BOUND, "highest": 2e-5}
 # With fewer queries than this, the integer copies cost more to make than they save.
 QUERIES_TO_PACK = 96
 
@@ -86,9 +85,6 @@ class CpuPacked(Packed):
             kernels.winograd,
             torch.get_num_threads(),
         )
-
-    def error_bound(self, precision: str) -> float:
-        return BOUNDS[precision]
 
     def _call(self, query: Tensor, formula: Formula, precision: str, *results: float) -> list[int]:
         """`results` are the fields of Results in pipeline.h."""

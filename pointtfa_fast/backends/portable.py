@@ -16,13 +16,14 @@ BLOCK_ELEMENTS = 2**22
 BLOCK_QUERIES = 1024
 
 
-def exact_dtype(device: torch.device) -> torch.dtype:
-    """float32, unless the program has let torch round float32 products to fewer bits."""
+def working_dtype(device: torch.device, precision: str = "high") -> torch.dtype:
+    """float64 for "highest", or if the program lets torch round float32 products to fewer bits."""
     try:
         rounded = torch.get_float32_matmul_precision() != "highest"
     except RuntimeError:  # it was set for one device only
         rounded = True
-    return torch.float64 if rounded and device.type in ("cpu", "cuda") else torch.float32
+    wanted = rounded or precision == "highest"
+    return torch.float64 if wanted and device.type in ("cpu", "cuda") else torch.float32
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -54,23 +55,19 @@ def _unit(rows: Tensor) -> Tensor:
 
 
 class TorchPacked(Packed):
-    """Computes in `dtype` if one is given. Blocks of keys are brought to the queries' device."""
-
-    def __init__(self, cache: Cache, dtype: torch.dtype | None = None) -> None:
-        super().__init__(cache)
-        self.dtype = dtype
+    """Packs nothing. Blocks of keys are brought to the queries' device as they are needed."""
 
     def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
         z = torch.empty_like(query)
         with no_autocast(query.device):
-            for rows, block in self._query_blocks(query, formula):
+            for rows, block in self._query_blocks(query, formula, precision):
                 z[rows] = self._refactor(block, formula.tau)
         return z, self._suspect(z)
 
     def logits(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
         out = query.new_empty((len(query), self.cache.num_classes))
         with no_autocast(query.device):
-            for rows, block in self._query_blocks(query, formula):
+            for rows, block in self._query_blocks(query, formula, precision):
                 out[rows] = self._logits(block, formula, relative=False)[0]
         return out, self._suspect(out)
 
@@ -82,7 +79,7 @@ class TorchPacked(Packed):
         doubtful = torch.empty_like(labels, dtype=torch.bool)
         excluded = None if self.cache.excluded is None else self.cache.excluded.to(query.device)
         with no_autocast(query.device):
-            for rows, block in self._query_blocks(query, formula):
+            for rows, block in self._query_blocks(query, formula, precision):
                 logits, scales = self._logits(block, formula, relative=self.cache.text is None)
                 labels[rows], own_places, doubtful[rows] = rank_logits(
                     logits, scales, excluded, margin, None if targets is None else targets[rows]
@@ -95,12 +92,14 @@ class TorchPacked(Packed):
     def _suspect(result: Tensor) -> bool:
         return result.device.type == "cpu" and not bool(result.sum().isfinite())
 
-    def _query_blocks(self, query: Tensor, formula: Formula) -> Iterator[tuple[slice, Tensor]]:
+    def _query_blocks(
+        self, query: Tensor, formula: Formula, precision: str
+    ) -> Iterator[tuple[slice, Tensor]]:
         widest = max(self.cache.num_classes, query.shape[1])
         size = max(1, min(BLOCK_QUERIES, BLOCK_ELEMENTS // widest))
         for first in range(0, len(query), size):
             rows = slice(first, first + size)
-            block = query[rows].to(self.dtype or exact_dtype(query.device))
+            block = query[rows].to(working_dtype(query.device, precision))
             yield rows, _unit(block) if formula.normalize else block
 
     def _weights(
@@ -180,4 +179,4 @@ class TorchBackend(Backend):
     def kmeans(self, job: Clustering) -> Tensor:
         device = job.features.device
         with no_autocast(device):
-            return portable_kmeans.cluster(job, exact_dtype(device))
+            return portable_kmeans.cluster(job, working_dtype(device))
