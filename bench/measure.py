@@ -1,0 +1,60 @@
+"""Timing one contender, and its peak memory."""
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.workloads import Case
+
+OURS = "pointtfa_fast"
+
+
+@dataclass
+class Result:
+    case: Case
+    contender: str
+    seconds: float
+    megabytes: float | None
+    quality: str = ""
+
+
+def _kilobytes(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_megabytes(function: Callable[[], Any]) -> float | None:
+    """How far one call raises resident memory, output included. None where Linux cannot say."""
+    try:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (OSError, AttributeError, TypeError):
+        return None
+    before = _kilobytes("VmRSS")
+    # A new thread has no scratch left over from earlier calls.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(function).result()
+    return (_kilobytes("VmHWM") - before) / 1024
+
+
+def measure(
+    benchmark: Any, case: Case, contender: str, function: Callable[[], Any]
+) -> tuple[Result, Any]:
+    """The median time of about half a second of calls, and the function's output."""
+    function()
+    megabytes = peak_megabytes(function)
+    time.sleep(0.3)  # the last contender's idle threads spin for a while
+    function()
+    start = time.perf_counter()
+    function()
+    rounds = min(max(int(0.5 / (time.perf_counter() - start)), 5), 2000)
+    benchmark.group = str(case)
+    output = benchmark.pedantic(function, rounds=rounds)
+    seconds = benchmark.stats.stats.median if benchmark.stats else float("nan")
+    return Result(case, contender, seconds, megabytes), output

@@ -1,0 +1,188 @@
+"""What a user could write instead, each as fast as we could make it.
+
+A peer takes a Problem and the step to compute, prepares whatever depends on the cache alone, and
+returns a function of the queries. Steps: "logits", "refactor" (z) and "cache" (the bare cache term).
+"""
+
+import itertools
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from bench.workloads import Problem
+
+Function = Callable[[Tensor], Tensor]
+
+
+def _authors_formula(p: Problem, step: str, attend: Function) -> Function:
+    values = F.one_hot(p.labels, p.classes).float()
+
+    def refactor(query: Tensor) -> Tensor:
+        return F.normalize(attend(query), dim=-1)
+
+    def cache_term(z: Tensor) -> Tensor:
+        return (-(p.beta - p.beta * (z @ p.keys.T))).exp() @ values
+
+    def logits(query: Tensor) -> Tensor:
+        query = F.normalize(query, dim=-1)
+        z = refactor(query) if p.refactor else query
+        result = p.alpha * cache_term(z)
+        return result if p.text is None else result + p.logit_scale * z @ p.text.T
+
+    return {"logits": logits, "refactor": refactor, "cache": cache_term}[step]
+
+
+def eager(p: Problem, step: str) -> Function:
+    return _authors_formula(p, step, lambda q: torch.softmax(p.tau * q @ p.keys.T, -1) @ p.keys)
+
+
+def compiled(p: Problem, step: str) -> Function:
+    torch.compiler.reset()
+    return torch.compile(eager(p, step), dynamic=False, fullgraph=True)
+
+
+def sdpa(p: Problem, step: str) -> Function:
+    keys = p.keys[None, None]
+
+    def attend(query: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(query[None, None], keys, keys, scale=p.tau)[0, 0]
+
+    return _authors_formula(p, step, attend)
+
+
+@cache
+def _threads() -> tuple[ThreadPoolExecutor, ThreadpoolController]:
+    return ThreadPoolExecutor(torch.get_num_threads()), ThreadpoolController().select(
+        user_api="blas"
+    )
+
+
+class _NumPy:
+    """In place, a chunk of queries at a time, with constants folded into the small operands.
+
+    `pooled` gives each thread its own chunks, so that the exponentials run in parallel too.
+    """
+
+    def __init__(self, p: Problem, step: str, chunk: int, pooled: bool, class_sum: str) -> None:
+        self.p, self.step, self.chunk, self.pooled, self.class_sum = (
+            p,
+            step,
+            chunk,
+            pooled,
+            class_sum,
+        )
+        self.keys = p.keys.numpy()
+        self.text = None if p.text is None else (p.logit_scale * p.text).numpy()
+        self.values = F.one_hot(p.labels, p.classes).float().numpy()
+        self.starts = np.searchsorted(p.labels.numpy(), np.arange(p.classes))
+        self.factor = np.float32(np.exp(-p.beta) * (p.alpha if step == "logits" else 1))
+
+    def __call__(self, query: Tensor) -> Tensor:
+        rows = query.numpy()
+        if len(rows) <= self.chunk and not self.pooled:
+            return torch.from_numpy(self.compute(rows))
+        pool, blas = _threads()
+        threads = torch.get_num_threads() if self.pooled else 1
+        chunks = np.array_split(rows, -(-len(rows) // (self.chunk * threads)) * threads)
+        if not self.pooled:
+            return torch.from_numpy(np.concatenate([self.compute(chunk) for chunk in chunks]))
+        with blas.limit(limits=1):
+            return torch.from_numpy(np.concatenate(list(pool.map(self.compute, chunks))))
+
+    def compute(self, z: np.ndarray) -> np.ndarray:
+        if self.step == "logits":
+            z = self.unit(z)
+        if self.step == "refactor" or (self.step == "logits" and self.p.refactor):
+            weights = (z * self.p.tau) @ self.keys.T
+            weights -= weights.max(axis=1, keepdims=True)
+            if self.p.tau > 30:
+                np.maximum(weights, -60, out=weights)  # denormal weights would slow the product
+            z = self.unit(np.exp(weights, out=weights) @ self.keys)
+        if self.step == "refactor":
+            return z
+        logits = self.class_sums(z * self.p.beta) * self.factor
+        if self.step == "logits" and self.text is not None:
+            logits += z @ self.text.T
+        return logits
+
+    def class_sums(self, z: np.ndarray) -> np.ndarray:
+        if self.class_sum == "reshape":
+            weights = self.keys @ z.T
+            return np.exp(weights, out=weights).reshape(self.p.classes, -1, len(z)).sum(axis=1).T
+        weights = z @ self.keys.T
+        np.exp(weights, out=weights)
+        if self.class_sum == "matmul":
+            return weights @ self.values
+        return np.add.reduceat(weights, self.starts, axis=1)
+
+    @staticmethod
+    def unit(rows: np.ndarray) -> np.ndarray:
+        return rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+
+
+def numpy(p: Problem, step: str) -> Function:
+    """The fastest of several NumPy forms on this very problem."""
+    sizes = p.labels.bincount(minlength=p.classes)
+    sums = ["reduceat"] if sizes.min() > 0 else ["matmul"]
+    if step != "refactor":
+        sums += ["reshape"] * bool(sizes.min() == sizes.max()) + ["matmul"] * (p.classes <= 64)
+    count = len(p.query)
+    forms = itertools.product({min(256, count), min(1024, count)}, {False, count > 16}, set(sums))
+    repeats = 2 if count > 64 else 20
+
+    def seconds(form: Function) -> float:
+        return min(timeit.repeat(lambda: form(p.query), number=1, repeat=repeats))
+
+    return min((_NumPy(p, step, *form) for form in forms), key=seconds)
+
+
+PEERS = {"eager": eager, "compile": compiled, "sdpa": sdpa, "numpy": numpy}
+
+
+def _each_class(
+    cluster: Callable[[np.ndarray, int], np.ndarray],
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    def kmeans(features: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        rows, ids = features.numpy(), labels.numpy()
+        classes = np.unique(ids)
+        parts = [own if len(own := rows[ids == c]) <= k else cluster(own, k) for c in classes]
+        counts = [len(part) for part in parts]
+        return torch.from_numpy(np.concatenate(parts)), torch.from_numpy(classes.repeat(counts))
+
+    return kmeans
+
+
+def _faiss(rows: np.ndarray, k: int) -> np.ndarray:
+    import faiss
+
+    model = faiss.Kmeans(rows.shape[1], k, seed=0, min_points_per_centroid=1)
+    model.train(rows)
+    return model.centroids
+
+
+def _scikit_learn(rows: np.ndarray, k: int) -> np.ndarray:
+    from sklearn.cluster import KMeans
+
+    return KMeans(k, n_init=1, random_state=0).fit(rows).cluster_centers_
+
+
+KMEANS_PEERS = {"faiss": _each_class(_faiss), "scikit-learn": _each_class(_scikit_learn)}
+
+
+def inertia(features: Tensor, labels: Tensor, centroids: Tensor, centroid_labels: Tensor) -> float:
+    """The sum of squared distances from each row to the nearest centroid of its class."""
+    return sum(
+        torch.cdist(features[labels == c].double(), centroids[centroid_labels == c].double())
+        .amin(dim=1)
+        .square()
+        .sum()
+        .item()
+        for c in labels.unique()
+    )

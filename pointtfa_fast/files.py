@@ -1,0 +1,149 @@
+"""Reading saved embeddings. Nothing here runs code from a file."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from pointtfa_fast import checks
+
+REQUIRED = ("support", "support_labels", "query", "query_labels")
+NAMES = (*REQUIRED, "text")
+SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    support: Tensor  # [S, D]
+    support_labels: Tensor  # [S], or values [S, C]
+    query: Tensor  # [Q, D]
+    query_labels: Tensor  # [Q]
+    text: Tensor | None = None  # [C, D]
+    cache: str | None = None  # in a cache folder, the keys file that was read
+    split: str | None = None  # and the split
+
+
+def load(
+    path: Path, text: Path | None = None, cache: str | None = None, split: str | None = None
+) -> Embeddings:
+    """An embedding file, a folder of .npy files, or a PointTFA or Tip-Adapter cache folder."""
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    if path.is_dir() and not (path / "support.npy").exists() and any(path.glob("keys*.pt")):
+        found = _cache_folder(path, cache, split)
+    elif cache or split:
+        raise ValueError(
+            f"--cache and --split choose files in a cache folder, and {path} is not one"
+        )
+    else:
+        found = _npy_folder(path) if path.is_dir() else _named_arrays(path)
+    if text is not None:
+        found["text"] = _single_array(text, "text")
+    return Embeddings(**found)
+
+
+def _named_arrays(path: Path) -> dict[str, Any]:
+    found = _read(path, NAMES)
+    if not isinstance(found, dict):
+        raise ValueError(f"{path} holds one array; it must hold {', '.join(REQUIRED)}")
+    if missing := [name for name in REQUIRED if name not in found]:
+        raise ValueError(f"{path} lacks {', '.join(missing)}; it must hold {', '.join(REQUIRED)}")
+    return found
+
+
+def _npy_folder(path: Path) -> dict[str, Any]:
+    files = {name: path / f"{name}.npy" for name in NAMES}
+    if missing := [files[name].name for name in REQUIRED if not files[name].exists()]:
+        raise ValueError(
+            f"{path} lacks {', '.join(missing)}, and has no keys*.pt to make it a cache folder"
+        )
+    return {name: _single_array(file, name) for name, file in files.items() if file.exists()}
+
+
+def _cache_folder(path: Path, cache: str | None, split: str | None) -> dict[str, Any]:
+    names = sorted(
+        (file.name for file in path.glob("keys*.pt")), key=lambda name: (len(name), name)
+    )
+    if cache is None and len(names) > 1:
+        raise ValueError(f"{path} has several caches; choose with --cache: {', '.join(names)}")
+    name = names[0] if cache is None else Path(cache).name
+    if name not in names:
+        raise ValueError(f"{path} has no cache named {name}; it has {', '.join(names)}")
+    if split is None:
+        only_val = (path / "val_f.pt").exists() and not (path / "test_f.pt").exists()
+        split = "val" if only_val else "test"
+    files = (name, name.replace("keys", "values", 1), f"{split}_f.pt", f"{split}_l.pt")
+    keys, values, query, labels = (_single_array(path / file) for file in files)
+    with _blaming(path / name):
+        keys, values, _ = checks.authors_layout(keys, values, None)
+    found = dict(zip(REQUIRED, (keys, values, query, labels), strict=True))
+    return {**found, "cache": name, "split": split}
+
+
+def _single_array(path: Path, name: str | None = None) -> Tensor:
+    found = _read(path, (name,) if name else ())
+    if not isinstance(found, dict):
+        return found
+    if name not in found:
+        raise ValueError(f"{path} must hold one array" + (f", or one named {name}" if name else ""))
+    return found[name]
+
+
+def _read(path: Path, names: tuple[str, ...]) -> Tensor | dict[str, Tensor]:
+    """A file's one array, or those of its named arrays that are in `names`."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise ValueError(f"{path} " + ("is not a file" if path.exists() else "does not exist"))
+    if suffix not in SUFFIXES:
+        raise ValueError(f"{path} is of an unknown kind; use {', '.join(SUFFIXES)}")
+    with _blaming(path):
+        if suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                return {name: file.get_tensor(name) for name in {*names} & {*file.keys()}}
+        if suffix == ".npy":
+            return checks.tensor("its array", np.lib.format.open_memmap(path, "r"))
+        if suffix == ".npz":
+            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+                return _tensors(archive, names)
+        content = _torch_load(path)
+        if isinstance(content, Mapping):
+            return _tensors(content, names)
+        return checks.tensor("its content", content)
+
+
+def _tensors(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Tensor]:
+    return {name: checks.tensor(name, arrays[name]) for name in names if name in arrays}
+
+
+def _torch_load(path: Path) -> Any:
+    # People save NumPy arrays with torch.save too. These rebuild numeric ones and nothing else.
+    allowed = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
+    allowed += {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
+    try:
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings():  # type: ignore[arg-type]
+            warnings.simplefilter("ignore")  # about pickle protocols, just before a refusal
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        what = f"would run {named[1]}" if named else "is damaged, or holds more than tensors"
+        raise ValueError(f"it {what}; save plain tensors with torch.save") from None
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each library has its own exceptions for a damaged file
+        cause = str(error).strip().split("\n")[0] or type(error).__name__
+        if not isinstance(error, ValueError | TypeError | PermissionError | MemoryError):
+            cause = f"it is truncated or damaged ({cause.split('. ')[0]})"
+        raise ValueError(f"cannot read {path}: {cause}") from None
