@@ -15,30 +15,6 @@ struct Values {
   int width() const { return round_up(classes, kLanes); }
 };
 
-// A panel in shorts where they will do, and in floats otherwise.
-class MixedPanel {
- public:
-  template <class ShortsServe>
-  void assign(const Query* queries, int count, const Rows& rows, bool winograd,
-              ShortsServe shorts_serve) {
-    use_shorts_ = rows.has_shorts;
-    if (use_shorts_) shorts_.assign(queries, count, rows.width, winograd);
-    for (int i = 0; i < count && use_shorts_; ++i)
-      use_shorts_ = shorts_serve(i, shorts_.worst_noise(i, rows));
-    if (!use_shorts_) floats_.assign(queries, count, rows.width, false);
-  }
-
-  template <class Visit>
-  void visit(Visit with_panel) const {
-    use_shorts_ ? with_panel(shorts_) : with_panel(floats_);
-  }
-
- private:
-  bool use_shorts_ = false;
-  Panel<int16_t> shorts_;
-  Panel<float> floats_;
-};
-
 class Affinity {
  public:
   Affinity(const Rows& keys, const Values& values, float beta, float tolerance, bool winograd,
@@ -54,15 +30,20 @@ class Affinity {
   void operator()(const Query* z, Group group, Softmax* out) const {
     static thread_local MixedPanel panels[kMaxGroup];
     for (int p = 0; p < group.panels(); ++p) {
-      panels[p].assign(z + group.first(p), group.size(p), keys_, winograd_, [&](int, float noise) {
-        return shorts_serve_cache(noise, beta_, tolerance_);
+      const Query* own = z + group.first(p);
+      panels[p].assign(own, group.size(p), keys_, winograd_, true, [&](int i, float step) {
+        return shorts_serve_cache(worst_noise(own[i], step, keys_), beta_, tolerance_);
       });
     }
-    const int span = 60 * kBlock * 16 / round_up(group.panel_size, 16) / kBlock * kBlock;
+    const int span =
+        group.count <= kFewQueries ? 340 * kBlock : 960 / round_up(group.panel_size, 16) * kBlock;
     for (int64_t first = 0; first < keys_.count; first += span) {
       const Run run{first, int(std::min<int64_t>(span, keys_.count - first))};
       for (int p = 0; p < group.panels(); ++p)
-        panels[p].visit([&](const auto& panel) { add_span(panel, run, out + group.first(p)); });
+        panels[p].visit([&](const auto& panel) {
+          Softmax* own = out + group.first(p);
+          panel.few() ? add_span_for_few(panel, run, own) : add_span(panel, run, own);
+        });
     }
   }
 
@@ -73,6 +54,41 @@ class Affinity {
   bool winograd_;
   Team team_;
 
+  // Rescaling costs a pass over the classes, so a new peak leaves headroom for later spans.
+  float cover(Softmax& term, float peak) const {
+    if (peak > term.peak) term.raise_peak(std::ceil(peak) + 4, values_.width());
+    return term.peak;
+  }
+
+  void add_values(Run run, Weights weights, int queries, Softmax* out) const {
+    const int width = values_.width();
+    add_matrix(values_.dense + run.first * width, run.count, width, weights, queries, out[0].sum,
+               width, team_);
+  }
+
+  // With most lanes idle, keys take the lanes instead.
+  template <class T>
+  void add_span_for_few(const Panel<T>& panel, Run run, Softmax* out) const {
+    static thread_local Buffer<float> scratch;
+    const int64_t stride = query_stride(run.count), n = round_up(run.count, kLanes);
+    float* scores = scratch.reserve(panel.count * stride);
+    products_by_query(panel, keys_, run, beta_ * kLog2E, scores, nullptr, team_);
+    for (int i = 0; i < panel.count; ++i) {
+      float* weights = scores + i * stride;
+      exponentiate(weights, cover(out[i], largest(weights, n)), weights, n);
+      if (!values_.labels) continue;
+      const int64_t* labels = values_.labels + run.first;
+      for (int j = 0; j < run.count;) {
+        const int64_t label = labels[j];
+        double sum = 0;
+        do sum += weights[j];
+        while (++j < run.count && labels[j] == label);
+        out[i].sum[label] += float(sum);
+      }
+    }
+    if (!values_.labels) add_values(run, {scores, stride, 1}, panel.count, out);
+  }
+
   template <class T>
   void add_span(const Panel<T>& panel, Run run, Softmax* out) const {
     static thread_local Buffer<float> scratch;
@@ -82,11 +98,7 @@ class Affinity {
     alignas(64) float peaks[kPanel];
     for (int lane = 0; lane < lanes; lane += kLanes)
       store(peaks + lane, largest_by_lane(scores + lane, run.count, lanes));
-    for (int i = 0; i < panel.count; ++i) {
-      // Rescaling costs a pass over the classes, so leave some headroom for later spans.
-      if (peaks[i] > out[i].peak) out[i].raise_peak(std::ceil(peaks[i]) + 4, values_.width());
-      peaks[i] = out[i].peak;
-    }
+    for (int i = 0; i < panel.count; ++i) peaks[i] = cover(out[i], peaks[i]);
     if (values_.labels)
       add_by_label(scores, run, lanes, panel.count, peaks, out);
     else
@@ -140,8 +152,6 @@ class Affinity {
         store(score, exp2(load(score) - load(peaks + lane)));
       }
     }
-    const int width = values_.width();
-    add_matrix(values_.dense + run.first * width, run.count, width, {scores, 1, lanes}, queries,
-               out[0].sum, width, team_);
+    add_values(run, {scores, 1, lanes}, queries, out);
   }
 };

@@ -37,6 +37,7 @@ struct Scores {
   float* peaks;
   int count;
 
+  int padded() const { return round_up(count, kLanes); }
   int blocks() const { return ceil_div(count, kBlock); }
 
   float peak() const {
@@ -52,21 +53,18 @@ class Attention {
   float least_peak = -kInfinity;  // about as high as the peak over all spans, or lower
 
   // Adds a span from its byte scores, touching only the keys that matter: the heaviest as floats,
-  // the next as shorts, the rest as bytes. Declines, changing nothing, if too many keys matter.
-  bool add_sparse(const Span& span, Scores scores, const Budget& budget, float noise) {
+  // the next as shorts, the rest as bytes. Declines, changing nothing, if that would cost more
+  // than `dense_cost` a key, in units of summing one byte key.
+  bool add_sparse(const Span& span, Scores scores, const Budget& budget, float noise,
+                  float dense_cost) {
     auto& [blocks, candidates, exact, floats, shorts, bytes, short_query, byte_weights,
            short_weights] = scratch();
     const Rows& keys = span.keys;
     const float top = top_score(scores);
     const float cut = std::log2(budget.dropped_mass() / keys.count) - kSigmas * noise * kLog2E;
     if (!(cut > -90)) return false;
-    blocks.select_above(scores.peaks, scores.blocks(), top + cut);
-    if (blocks.count == 0) return true;
-    candidates.clear(blocks.count * kBlock);
-    for (int b = 0; b < blocks.count; ++b) {
-      const int first = blocks.index[b] * kBlock;
-      candidates.append_above(scores.all, first, first + kBlock, top + cut);
-    }
+    select(scores, top + cut, top + cut, candidates);
+    if (candidates.count == 0) return true;
 
     const int n = candidates.padded();
     pad_tail(candidates.value, candidates.count, -kInfinity);
@@ -82,11 +80,12 @@ class Attention {
         light_threshold(exact.value, exact.padded(), short_mass * span.share() * total);
     shorts.select_between(exact, 0, heavy);
     floats.select_between(exact, heavy, kInfinity);
-    if (shorts.count + 3 * floats.count > kDenseShare * span.run.count + 2 * kLanes) return false;
     const float deviation = budget.sampling_noise() * std::sqrt(span.share()) * total;
     const float unit = std::max({light / 254, 2 * deviation / std::sqrt(float(n)),
                                  square(deviation) / (light_mass + deviation), 1e-30f});
     bytes.sample(candidates, light, unit);
+    if (8 * floats.count + 3 * shorts.count + bytes.count > dense_cost * span.run.count)
+      return false;
 
     float peak = std::max(rescore(span, QueryRow<float>{query->row}, floats),
                           rescore(span, short_row, shorts));
@@ -96,38 +95,33 @@ class Attention {
     const float centred_mass =
         add_integers(span, shorts, 1, short_weights) +
         add_integers(span, bytes, unit * std::exp2(top - softmax.peak), byte_weights);
-    add_scaled(softmax.sum, keys.centre.data(), centred_mass, keys.width);
-    softmax.total += centred_mass + add_floats(span, floats);
-    return true;
-  }
-
-  // Scores again, as floats, the keys whose short scores are too noisy. Declines if they are many.
-  bool sharpen(const Span& span, Scores scores, const Budget& budget, float noise) const {
-    const float mass = budget.unrescored_mass(noise);
-    if (mass >= 1) return true;
-    KeyList &all = scratch().candidates, &heavy = scratch().floats;
-    const int n = round_up(scores.count, kLanes);
-    all.clear(n);
-    const float top = top_score(scores);
-    const float total = total_with(exponentiate(scores.all, top, all.value, n), top);
-    heavy.select_above(all.value, n, light_threshold(all.value, n, mass * span.share() * total));
-    if (heavy.count > 0.2f * scores.count) return false;
-    rescore(span, QueryRow<float>{query->row}, heavy);
-    for (int i = 0; i < heavy.count; ++i) scores.all[heavy.index[i]] = heavy.value[i];
+    add_centre(span, centred_mass);
+    softmax.total +=
+        centred_mass + exponentiate(floats.value, softmax.peak, floats.value, floats.padded());
+    add_floats(span, floats);
     return true;
   }
 
   // Turns a span's final scores into weights. The caller adds the weighted keys to the sum.
-  void weigh(const Span& span, Scores scores) {
-    const int n = round_up(scores.count, kLanes);
-    softmax.raise_peak(largest(scores.all, n), span.keys.width);
-    softmax.total += exponentiate(scores.all, softmax.peak, scores.all, n);
+  float weigh(const Span& span, Scores scores) {
+    softmax.raise_peak(scores.peak(), span.keys.width);
+    const float mass = exponentiate(scores.all, softmax.peak, scores.all, scores.padded());
+    softmax.total += mass;
+    return mass;
+  }
+
+  // The same, where the caller adds centred short keys. Heavy keys are added here, as floats,
+  // since their weights would set too coarse a unit for their neighbours.
+  void weigh_for_shorts(const Span& span, Scores scores) {
+    KeyList& heavy = scratch().floats;
+    const float mass = weigh(span, scores), limit = softmax.total / 256;
+    select(scores, softmax.peak + std::log2(limit), limit, heavy);
+    add_floats(span, heavy);
+    for (int i = 0; i < heavy.count; ++i) scores.all[heavy.index[i]] = 0;
+    add_centre(span, heavy.count ? sum_of(scores.all, scores.padded()) : mass);
   }
 
  private:
-  // Rescoring this share of the keys as shorts costs as much as two dense float products.
-  static constexpr float kDenseShare = 0.7f;
-
   struct Scratch {
     KeyList blocks, candidates, exact, floats, shorts, bytes;
     Buffer<int16_t> short_query;
@@ -147,6 +141,17 @@ class Attention {
     int64_t operator[](int i) const { return first + index[i]; }
   };
 
+  // Lists the entries above `threshold`, looking only in blocks whose peak is above `least_peak`.
+  static void select(Scores scores, float least_peak, float threshold, KeyList& out) {
+    KeyList& blocks = scratch().blocks;
+    blocks.select_above(scores.peaks, scores.blocks(), least_peak);
+    out.clear(blocks.count * kBlock);
+    for (int b = 0; b < blocks.count; ++b) {
+      const int first = blocks.index[b] * kBlock;
+      out.append_above(scores.all, first, first + kBlock, threshold);
+    }
+  }
+
   float top_score(Scores scores) const {
     return std::max({scores.peak(), softmax.peak, least_peak});
   }
@@ -164,14 +169,15 @@ class Attention {
     return largest(list.value, list.padded());
   }
 
-  // Adds scored keys, and returns their weight.
-  float add_floats(const Span& span, KeyList& list) {
+  void add_centre(const Span& span, float weight) {
+    add_scaled(softmax.sum, span.keys.centre.data(), weight, span.keys.width);
+  }
+
+  void add_floats(const Span& span, const KeyList& list) {
     const float* rows = span.keys.row<float>(span.run.first);
     const int64_t width = span.keys.width;
-    const float mass = exponentiate(list.value, softmax.peak, list.value, list.padded());
     add_rows([=, index = list.index](int i) { return rows + index[i] * width; }, list.count,
              list.value, width, softmax.sum);
-    return mass;
   }
 
   // Adds centred keys that each weigh `factor` times their value, and returns that weight.
@@ -182,19 +188,12 @@ class Attention {
     int32_t* const index = list.index;
     float* const value = list.value;
     const float mass = factor * sum_of(value, n);
-    // A key's own step joins its weight. The weights must then fit T, and the sums 32 bits.
     const float* step = span.keys.code<T>().step.data() + span.run.first;
     for (int i = 0; i < count; ++i) value[i] *= step[index[i]];
-    const float unit =
-        kIsByte<T>
-            ? largest(value, n) / 254
-            : std::max({largest(value, n) / 32766, sum_of(value, n) / (131000 - count), 1e-37f});
     std::fill_n(index + count, kLanes, index[0]);
     T* weights = buffer.reserve(n);
-    for (int i = 0; i < n; i += kLanes) {
-      const Floats units = fma(load(value + i), splat(1 / unit), dither(~load_words(index + i)));
-      store(weights + i, round_to_ints(floor(units)));
-    }
+    const float unit =
+        round_weights(value, n, [=](int i) { return dither(~load_words(index + i)); }, weights);
     add_integer_rows(span.keys.row<T>(span.run.first), span.keys.width, index, weights, count,
                      unit * factor, softmax.sum);
     return mass;

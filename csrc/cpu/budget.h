@@ -9,6 +9,11 @@
 
 constexpr float kSigmas = 5;  // the worst of many rows, in standard deviations
 
+// The standard deviation of a query's short products with the least exact of `rows`.
+inline float worst_noise(const Query& query, float step, const Rows& rows) {
+  return rounding_noise(step, query.radius, rows.shorts.max_step, rows.max_radius);
+}
+
 // Whether short products suffice for the exponent beta * (z . key).
 inline bool shorts_serve_cache(float noise, float beta, float tolerance) {
   return kSigmas * noise * beta <= 0.8f * tolerance;
@@ -45,6 +50,8 @@ class Budget {
   // The mass that may also be summed in integers, which rounds the weights themselves.
   float byte_mass(float noise) const { return 1.3f * unrescored_mass(noise + 0.01f); }
   float short_mass(float noise) const { return unrescored_mass(noise + 1e-4f); }
+
+  bool shorts_serve_dense_sum() const { return unrescored_mass(3e-5f) >= 1; }
 
   // The mass that may be left out, and the deviation that rounding weights at random may add.
   float dropped_mass() const { return 0.3f * allowed_; }

@@ -126,7 +126,7 @@ class KMeans {
         const int n = std::min<int64_t>(kPanel, class_.count - p * kPanel);
         for (int64_t i = p * kPanel; i < p * kPanel + n; ++i)
           queries[i % kPanel] = {row(i), row(i), std::sqrt(squares_[i]), 0};
-        out[p].assign(queries, n, width_, job_.winograd);
+        out[p].assign(queries, n, width_, job_.winograd && !kIsFloat<T>, false);
       }
     });
   }

@@ -51,18 +51,19 @@ struct Panel {
   QueryRow<T> rows[kFewQueries];  // if few()
   Buffer<float> words;            // [words of a row][vectors][kLanes]
   alignas(64) float step[kPanel], shift[kPanel];
-  alignas(64) uint32_t excess[kPanel];
+  alignas(64) std::conditional_t<kIsFloat<T>, float, uint32_t> excess[kPanel];
 
-  bool few() const { return count <= kFewQueries; }
+  bool few() const { return few_; }
 
-  void assign(const Query* source, int n, int width, bool use_winograd) {
+  void assign(const Query* source, int n, int width, bool use_winograd, bool allow_few = true) {
+    few_ = allow_few && n <= kFewQueries;
     count = n;
     vectors = ceil_div(n, kLanes);
-    winograd = use_winograd && !kIsFloat<T>;
+    winograd = use_winograd;
     std::copy_n(source, n, queries);
     std::fill_n(step, kPanel, 0.f);
     std::fill_n(shift, kPanel, 0.f);
-    std::fill_n(excess, kPanel, 0u);
+    std::fill_n(excess, kPanel, 0);
     if (few()) {
       T* own = few_rows_.reserve(n * width);
       for (int i = 0; i < n; ++i) rows[i] = set_lane(i, width, own + i * width);
@@ -89,20 +90,18 @@ struct Panel {
     }
   }
 
-  // The standard deviation of query i's products with the least exact of `keys`.
-  float worst_noise(int i, const Rows& keys) const {
-    return rounding_noise(step[i], queries[i].radius, keys.code<T>().max_step, keys.max_radius);
-  }
-
  private:
+  bool few_ = false;
   Buffer<T> few_rows_;
 
   QueryRow<T> set_lane(int i, int width, T* out) {
     const auto row = QueryRow<T>::from(queries[i], width, out);
     step[i] = row.step;
     shift[i] = row.shift;
-    if constexpr (!kIsFloat<T>) {
-      const bool paired = winograd && i / kLanes < winograd_vectors(vectors);
+    const bool paired = winograd && i / kLanes < winograd_vectors(vectors);
+    if constexpr (kIsFloat<T>) {
+      if (paired) excess[i] = dot(row.data, row.data + width / 2, width / 2);
+    } else {
       if (paired) excess[i] = cross_term(out, width / 2, kIsByte<T> ? kWinogradRaise : 0);
       if constexpr (kIsByte<T>) {
         const int raise = paired ? kWinogradRaise : kPlainRaise;
@@ -111,4 +110,33 @@ struct Panel {
     }
     return row;
   }
+};
+
+// A panel in shorts where they will do, and in floats otherwise.
+class MixedPanel {
+ public:
+  // shorts_serve(i, step) says whether query i can bear being rounded to that step.
+  template <class ShortsServe>
+  void assign(const Query* queries, int count, const Rows& rows, bool winograd, bool allow_shorts,
+              ShortsServe shorts_serve) {
+    use_shorts_ = allow_shorts && rows.has_shorts;
+    if (use_shorts_) shorts_.assign(queries, count, rows.width, winograd);
+    for (int i = 0; i < count && use_shorts_; ++i) use_shorts_ = shorts_serve(i, shorts_.step[i]);
+    if (use_shorts_) return;
+    // In floats Winograd's form rounds about twice as much, and more if lengths differ widely.
+    const auto short_enough = [](const Query& query) { return query.radius < 3; };
+    winograd &= allow_shorts && rows.has_shorts && rows.max_length < 2 &&
+                std::all_of(queries, queries + count, short_enough);
+    floats_.assign(queries, count, rows.width, winograd);
+  }
+
+  template <class Visit>
+  void visit(Visit with_panel) const {
+    use_shorts_ ? with_panel(shorts_) : with_panel(floats_);
+  }
+
+ private:
+  bool use_shorts_ = false;
+  Panel<int16_t> shorts_;
+  Panel<float> floats_;
 };

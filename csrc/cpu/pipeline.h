@@ -165,7 +165,8 @@ class Cache {
       const int64_t stride = query_stride(all.count), classes = cache.values.width();
       float* products = scratch.reserve(round_up(n, kLanes) * stride);
       // The row's scale is not known yet, but it is at least that of either term alone.
-      panel.assign(queries, n, text, cache.winograd, [&](int i, float noise) {
+      panel.assign(queries, n, text, cache.winograd, true, [&](int i, float step) {
+        const float noise = worst_noise(queries[i], step, text);
         const auto serves = [&](float scale) {
           return shorts_serve_text(noise, formula.logit_scale, scale, tolerance);
         };

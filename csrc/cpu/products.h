@@ -6,7 +6,7 @@
 // Where additions have pipes of their own, some vectors use Winograd's inner product, which trades
 // one of two multiplications for two additions. With k0, k1 and q0, q1 the halves of two rows,
 //   (k0 + q1).(k1 + q0) = k.q + k0.k1 + q0.q1,
-// and the last two terms are known beforehand. Integers wrap, so the result is exact.
+// and the last two terms are known beforehand. Integers wrap, so for them it is exact.
 #pragma once
 
 #include "panel.h"
@@ -22,11 +22,11 @@ struct Run {
   int64_t operator[](int i) const { return first + int64_t(i) * stride; }
 };
 
-// out[i * out_stride] = gain * (query . rows[index[i]]), four rows at a time.
+// out[i] = gain * (query . rows[index[i]]), four rows at a time.
 template <class T, class Index>
-void dot_rows(QueryRow<T> query, const Rows& rows, Index index, int count, float gain, float* out,
-              int64_t out_stride = 1) {
+void dot_rows(QueryRow<T> query, const Rows& rows, Index index, int count, float gain, float* out) {
   constexpr int kStep = sizeof(Ints) / sizeof(T), kChains = kIsByte<T> ? 1 : 2;
+  constexpr bool kScattered = !std::is_same_v<Index, Run>;
   const int width = rows.width;
   for (int i = 0; i < count; i += 4) {
     const T *row[4], *next[4];
@@ -39,7 +39,7 @@ void dot_rows(QueryRow<T> query, const Rows& rows, Index index, int count, float
       UNROLL for (int v = 0; v < kChains; ++v) {
         const Ints q = load_words(query.data + d + v * kStep);
         UNROLL for (int r = 0; r < 4; ++r) {
-          if (v * sizeof(Ints) % 64 == 0) __builtin_prefetch(next[r] + d + v * kStep);
+          if (kScattered && v * sizeof(Ints) % 64 == 0) __builtin_prefetch(next[r] + d + v * kStep);
           sum[r][v] = multiply_add<T>(sum[r][v], q, load_words(row[r] + d + v * kStep));
         }
       }
@@ -62,7 +62,7 @@ void dot_rows(QueryRow<T> query, const Rows& rows, Index index, int count, float
         if (kIsByte<T>) product -= int32_t(rows.bytes.plain_excess[j]);
         product = product * rows.code<T>().step[j] * query.step + (rows.bias[j] + query.shift);
       }
-      out[(i + r) * out_stride] = gain * product;
+      out[i + r] = gain * product;
     }
   }
 }
@@ -119,7 +119,7 @@ void integer_tile(const Panel<T>& panel, const Rows& rows, Run run, int i, float
   }
 }
 
-template <int N>
+template <int N, int Paired>
 void float_tile(const Panel<float>& panel, const Rows& rows, Run run, int i, float gain,
                 float* out) {
   constexpr int kChunk = 48;  // short running sums round less, and tau magnifies the rounding
@@ -130,17 +130,29 @@ void float_tile(const Panel<float>& panel, const Rows& rows, Run run, int i, flo
   }
   const float* ahead = row[kTileRows - 1] + rows.width;
   const float* words = panel.words.data();
-  std::fill_n(out, kTileRows * N * kLanes, 0.f);
+  UNROLL for (int r = 0; r < kTileRows; ++r) {
+    const float excess = Paired ? rows.winograd_excess[run[std::min(i + r, run.count - 1)]] : 0;
+    UNROLL for (int v = 0; v < N; ++v) {
+      store(out + (r * N + v) * kLanes,
+            v < Paired ? -excess - load(panel.excess + v * kLanes) : Floats{});
+    }
+  }
   for (int64_t d = 0; d < half;) {
     Floats sum[kTileRows][N] = {};
     for (const int64_t end = std::min<int64_t>(d + kChunk, half); d < end; ++d) {
       __builtin_prefetch(ahead);
       ahead += 2 * kTileRows;
-      UNROLL for (int side = 0; side < 2; ++side, words += N * kLanes) {
-        UNROLL for (int r = 0; r < kTileRows; ++r) {
-          const Floats k = splat(row[r][d + side * half]);
-          UNROLL for (int v = 0; v < N; ++v) sum[r][v] =
-              fma(load(words + v * kLanes), k, sum[r][v]);
+      Floats q0[N], q1[N];
+      UNROLL for (int v = 0; v < N; ++v) {
+        q0[v] = load(words + v * kLanes);
+        q1[v] = load(words + (N + v) * kLanes);
+      }
+      words += 2 * N * kLanes;
+      UNROLL for (int r = 0; r < kTileRows; ++r) {
+        const Floats k0 = splat(row[r][d]), k1 = splat(row[r][d + half]);
+        UNROLL for (int v = 0; v < N; ++v) {
+          Floats& s = sum[r][v];
+          s = v < Paired ? fma(k0 + q1[v], k1 + q0[v], s) : fma(q1[v], k1, fma(q0[v], k0, s));
         }
       }
     }
@@ -159,12 +171,11 @@ template <class T, int N = kTileVectors>
 auto choose_tile(const Panel<T>& panel) {
   if constexpr (N > 1)
     if (panel.vectors < N) return choose_tile<T, N - 1>(panel);
+  constexpr int kPaired = kHasWinograd ? winograd_vectors(N) : 0;
   if constexpr (kIsFloat<T>)
-    return &float_tile<N>;
-  else if constexpr (kHasWinograd)
-    return panel.winograd ? &integer_tile<T, N, winograd_vectors(N)> : &integer_tile<T, N, 0>;
+    return panel.winograd ? &float_tile<N, kPaired> : &float_tile<N, 0>;
   else
-    return &integer_tile<T, N, 0>;
+    return panel.winograd ? &integer_tile<T, N, kPaired> : &integer_tile<T, N, 0>;
 }
 
 template <class T>
@@ -172,24 +183,14 @@ Team team_for(const Panel<T>& panel, const Rows& rows, Run run, Team team) {
   return team.sized_for(int64_t(run.count) * rows.width * std::min(panel.count, kFewQueries));
 }
 
-// out[row][panel.vectors * kLanes], with room for rows up to a multiple of kBlock.
+// out[row][panel.vectors * kLanes], with room for rows up to a multiple of kBlock. Not for few().
 template <class T>
 void products_by_row(const Panel<T>& panel, const Rows& rows, Run run, float gain, float* out,
                      Team team) {
   const int64_t stride = panel.vectors * kLanes;
   const auto tile = choose_tile(panel);
   team_for(panel, rows, run, team).for_ranges(run.count, kBlock, [&](int begin, int end) {
-    if (!panel.few()) {
-      for (int i = begin; i < end; i += kTileRows)
-        tile(panel, rows, run, i, gain, out + i * stride);
-      return;
-    }
-    for (int i = begin; i < end; i += kBlock) {
-      const Run block{run[i], std::min(kBlock, end - i), run.stride};
-      std::fill_n(out + i * stride, block.count * stride, 0.f);
-      for (int q = 0; q < panel.count; ++q)
-        dot_rows(panel.rows[q], rows, block, block.count, gain, out + i * stride + q, stride);
-    }
+    for (int i = begin; i < end; i += kTileRows) tile(panel, rows, run, i, gain, out + i * stride);
   });
 }
 

@@ -51,8 +51,7 @@ class Refactor {
           rest = add_sparse(panels[p], own, run);
         else
           for (int i = 0; i < group.size(p); ++i) rest.add(own + i);
-        if (screen_) rest = add_dense_short(rest, run);
-        add_dense_float(rest, run);
+        add_dense(rest, run, screen_);
       }
     });
     for (int p = 0; p < group.panels(); ++p) finish(attention + group.first(p), group.size(p));
@@ -111,15 +110,6 @@ class Refactor {
     return buffer;
   }
 
-  template <class T>
-  const Panel<T>& panel_of(const Subset& subset) const {
-    static thread_local Panel<T> panel;
-    Query queries[kPanel];
-    for (int i = 0; i < subset.count; ++i) queries[i] = *subset.members[i]->query;
-    panel.assign(queries, subset.count, keys_.width, winograd_);
-    return panel;
-  }
-
   // Keys come sorted by class, so a query's own class may be in the last span, and without a
   // hint of it the earlier spans would all seem to matter.
   void bound_peaks(const Panel<int8_t>& panel, Attention* attention) const {
@@ -129,55 +119,70 @@ class Refactor {
     for (int i = 0; i < panel.count; ++i) attention[i].least_peak = scores[i].peak();
   }
 
-  // These two return the queries that they could not serve.
+  // Returns the queries that it did not serve.
   Subset add_sparse(const Panel<int8_t>& panel, Attention* attention, Run run) const {
     const Table scores = score(panel, run);
-    bool done[kPanel];
-    team_.for_each(panel.count, [&](int i) {
+    // A dense pass is shared by the panel, so it is no cheaper for few queries.
+    const float dense_cost =
+        panel.few()
+            ? 6
+            : (budget(panel.queries[0]).shorts_serve_dense_sum() ? 1.5f : 2.2f) + 100.f / run.count;
+    bool done[kPanel] = {};
+    const auto try_query = [&](int i) {
       const Budget own = budget(panel.queries[i]);
-      done[i] =
-          attention[i].add_sparse(span(run), scores[i], own, own.noise<int8_t>(panel.step[i]));
-    });
+      done[i] = attention[i].add_sparse(span(run), scores[i], own, own.noise<int8_t>(panel.step[i]),
+                                        dense_cost);
+    };
+    // If the first few mostly decline, the others may as well share their dense pass.
+    const int probes = std::min(panel.count, 4);
+    team_.for_each(probes, try_query);
+    if (2 * std::count(done, done + probes, true) > probes)
+      team_.for_each(panel.count - probes, [&](int i) { try_query(probes + i); });
     Subset rest;
     for (int i = 0; i < panel.count; ++i)
       if (!done[i]) rest.add(attention + i);
     return rest;
   }
 
-  Subset add_dense_short(const Subset& subset, Run run) const {
-    if (subset.count == 0) return subset;
-    const Panel<int16_t>& panel = panel_of<int16_t>(subset);
-    const auto noise = [&](int i) {
-      return budget(panel.queries[i]).noise<int16_t>(panel.step[i]);
-    };
-    for (int i = 0; i < panel.count; ++i)
-      if (!(budget(panel.queries[i]).unrescored_mass(noise(i)) > 0.1f)) return subset;
-    const Table scores = score(panel, run);
-    bool sharp[kPanel];
-    team_.for_each(panel.count, [&](int i) {
-      sharp[i] =
-          subset.members[i]->sharpen(span(run), scores[i], budget(panel.queries[i]), noise(i));
-    });
-    if (std::count(sharp, sharp + panel.count, false)) return subset;
-    add_weighted(subset, run, scores);
-    return {};
-  }
-
-  void add_dense_float(const Subset& subset, Run run) const {
-    if (subset.count) add_weighted(subset, run, score(panel_of<float>(subset), run));
-  }
-
-  void add_weighted(const Subset& subset, Run run, Table scores) const {
+  void add_dense(const Subset& subset, Run run, bool allow_shorts) const {
     static thread_local Buffer<float> scratch;
-    const int64_t stride = query_stride(run.count), width = keys_.width;
-    team_.for_each(subset.count, [&](int i) { subset.members[i]->weigh(span(run), scores[i]); });
-    const int64_t sum_stride = width + 16;  // keeps the queries' sums in different cache sets
-    float* sums = scratch.reserve(subset.count * sum_stride);
-    std::fill_n(sums, subset.count * sum_stride, 0.f);
-    add_matrix(keys_.row<float>(run.first), run.count, width, {scores.all, stride, 1}, subset.count,
-               sums, sum_stride, team_);
+    if (subset.count == 0) return;
+    bool short_sum = allow_shorts;
+    for (int i = 0; i < subset.count && short_sum; ++i)
+      short_sum = budget(*subset.members[i]->query).shorts_serve_dense_sum();
+    const Table scores = score_densely(subset, run, short_sum);
+    team_.for_each(subset.count, [&](int i) {
+      Attention& own = *subset.members[i];
+      if (short_sum)
+        own.weigh_for_shorts(span(run), scores[i]);
+      else
+        own.weigh(span(run), scores[i]);
+    });
+    const int width = keys_.width, stride = width + 16;  // spreads the sums over cache sets
+    float* sums = scratch.reserve(subset.count * stride);
+    std::fill_n(sums, subset.count * stride, 0.f);
+    const Weights weights{scores.all, query_stride(run.count), 1};
+    if (short_sum)
+      add_short_matrix(keys_.row<int16_t>(run.first), &keys_.shorts.step[run.first], run.count,
+                       width, weights, subset.count, sums, stride, team_);
+    else
+      add_matrix(keys_.row<float>(run.first), run.count, width, weights, subset.count, sums, stride,
+                 team_);
     for (int i = 0; i < subset.count; ++i)
-      add_scaled(subset.members[i]->softmax.sum, sums + i * sum_stride, 1, width);
+      add_scaled(subset.members[i]->softmax.sum, sums + i * stride, 1, width);
+  }
+
+  Table score_densely(const Subset& subset, Run run, bool allow_shorts) const {
+    static thread_local MixedPanel panel;
+    Query queries[kPanel];
+    for (int i = 0; i < subset.count; ++i) queries[i] = *subset.members[i]->query;
+    panel.assign(queries, subset.count, keys_, winograd_, allow_shorts, [&](int i, float step) {
+      const Budget own = budget(queries[i]);
+      return own.unrescored_mass(own.noise<int16_t>(step)) >= 1;
+    });
+    Table scores;
+    panel.visit([&](const auto& typed) { scores = score(typed, run); });
+    return scores;
   }
 
   // Scales the sums to unit length, and redoes in floats those that are too short to trust.
@@ -191,7 +196,7 @@ class Refactor {
       }
     }
     if (again.count == 0) return;
-    for_spans([&](Run run) { add_dense_float(again, run); });
+    for_spans([&](Run run) { add_dense(again, run, false); });
     for (int i = 0; i < again.count; ++i) settle(*again.members[i]);
   }
 

@@ -85,8 +85,9 @@ class Rows {
   Code<int16_t> shorts;
   Code<int8_t> bytes;
   Buffer<float> centre, bias;
+  Buffer<float> winograd_excess;         // of the float rows
   float max_radius = 0, rms_radius = 0;  // of rows about the centre
-  float min_length = 0;                  // of the rows themselves
+  float min_length = 0, max_length = 0;  // of the rows themselves
   float bias_range = 0;
   float alignment = 1;  // mean squared cosine of centred rows: 1 / their effective rank
 
@@ -110,6 +111,7 @@ class Rows {
     centre.reserve(width);
     origin ? copy_padded(origin, width, centre.data(), width) : find_centre();
     bias.reserve(count);
+    winograd_excess.reserve(count);
     shorts.reserve(count, width);
     if (with_bytes) bytes.reserve(count, width);
     std::vector<float> radii(count), lengths(count);
@@ -121,6 +123,7 @@ class Rows {
         lengths[j] = std::sqrt(dot(row<float>(j), row<float>(j), width));
         radii[j] = std::sqrt(dot(centred, centred, width));
         bias[j] = dot(centred, centre.data(), width);
+        winograd_excess[j] = dot(row<float>(j), row<float>(j) + width / 2, width / 2);
         shorts.set(j, centred, width, radii[j]);
         if (with_bytes) bytes.set(j, centred, width, radii[j]);
       }
@@ -177,7 +180,7 @@ class Rows {
     max_radius = *std::max_element(radii.begin(), radii.end());
     const auto [shortest, longest] = std::minmax_element(lengths.begin(), lengths.end());
     const auto [lowest, highest] = std::minmax_element(bias.data(), bias.data() + count);
-    min_length = *shortest;
+    min_length = *shortest, max_length = *longest;
     bias_range = *highest - *lowest;
     return std::isfinite(squares) && *longest > 1e-6f && *longest < 1e6f;
   }

@@ -4,81 +4,183 @@
 // scattered rows that one query attends to, that query by eight vectors.
 #pragma once
 
-#include "team.h"
-#include "vectors.h"
+#include "panel.h"
 
 struct Weights {
   const float* data;
   int64_t query_stride, row_stride;
 };
 
-template <int R, int N, class RowAt>
-inline void sum_tile(RowAt row_at, int begin, int end, Weights weights, int column, float* sums,
-                     int64_t stride) {
-  Floats sum[R][N] = {};
-  for (int j = begin; j < end; ++j) {
-    const auto* row = row_at(j) + column;
-    const float* weight = weights.data + j * weights.row_stride;
-    Floats x[N];
-    UNROLL for (int v = 0; v < N; ++v) x[v] = load(row + v * kLanes);
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Floats w = splat(weight[r * weights.query_stride]);
-      UNROLL for (int v = 0; v < N; ++v) sum[r][v] = fma(x[v], w, sum[r][v]);
-    }
-  }
-  UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int v = 0; v < N; ++v) {
-      float* out = sums + r * stride + column + v * kLanes;
-      store(out, load(out) + sum[r][v]);
-    }
-  }
+// Calls tile(first, size) over the queries, with sizes that are compile-time constants.
+template <class Tile>
+void for_query_tiles(int queries, Tile tile) {
+  int q = 0;
+  for (; q + 6 <= queries; q += 6) tile(q, std::integral_constant<int, 6>());
+  for (; q + 2 <= queries; q += 2) tile(q, std::integral_constant<int, 2>());
+  if (q < queries) tile(q, std::integral_constant<int, 1>());
 }
 
-// Covers columns from `column` to `last` with the widest tiles that fit.
+// Covers `width` columns with the widest tiles that fit.
 template <int R, int N, class RowAt>
-void sum_columns(RowAt row_at, int begin, int end, Weights weights, int column, int last,
-                 float* sums, int64_t stride) {
-  for (; column + N * kLanes <= last; column += N * kLanes)
-    sum_tile<R, N>(row_at, begin, end, weights, column, sums, stride);
-  if constexpr (N > 1)
-    sum_columns<R, N / 2>(row_at, begin, end, weights, column, last, sums, stride);
+void sum_columns(RowAt row_at, int count, Weights weights, int width, float* sums, int64_t stride,
+                 int column = 0) {
+  for (; column + N * kLanes <= width; column += N * kLanes) {
+    Floats sum[R][N] = {};
+    const float* weight = weights.data;
+    for (int j = 0; j < count; ++j, weight += weights.row_stride) {
+      const float* row = row_at(j) + column;
+      Floats x[N];
+      UNROLL for (int v = 0; v < N; ++v) x[v] = load(row + v * kLanes);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Floats w = splat(weight[r * weights.query_stride]);
+        UNROLL for (int v = 0; v < N; ++v) sum[r][v] = fma(x[v], w, sum[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < N; ++v) {
+        float* out = sums + r * stride + column + v * kLanes;
+        store(out, load(out) + sum[r][v]);
+      }
+    }
+  }
+  if constexpr (N > 1) sum_columns<R, N / 2>(row_at, count, weights, width, sums, stride, column);
 }
 
 // One query. row_at(j) gives row j.
 template <class RowAt>
 void add_rows(RowAt row_at, int count, const float* weights, int width, float* sum) {
-  constexpr int kChunk = 32;
-  for (int j = 0; j < count; j += kChunk)
-    sum_columns<1, 8>(row_at, j, std::min(j + kChunk, count), {weights, 0, 1}, 0, width, sum, 0);
+  constexpr int kChunk = 16;
+  for (int j = 0; j < count; j += kChunk) {
+    sum_columns<1, 8>([=](int i) { return row_at(j + i); }, std::min(kChunk, count - j),
+                      {weights + j, 0, 1}, width, sum, 0);
+  }
+}
+
+constexpr int kStrip = kSumVectors * kLanes;  // columns
+
+// With little reuse, memory sets the pace, so threads share out whole rows, in fixed parts.
+inline void add_matrix_for_few(const float* matrix, int count, int width, Weights weights,
+                               int queries, float* sums, int64_t stride, Team team) {
+  static thread_local Buffer<float> scratch;
+  const int part = std::max<int>(64, ceil_div(count, 32)), parts = ceil_div(count, part);
+  float* partial = scratch.reserve(int64_t(parts) * queries * width);
+  team.for_ranges(parts, 1, [&](int first, int last) {
+    for (int64_t at = first * queries; at < last * queries; ++at) {
+      const int64_t j = at / queries * part;
+      std::fill_n(partial + at * width, width, 0.f);
+      add_rows([=](int i) { return matrix + (j + i) * width; }, std::min<int>(part, count - j),
+               weights.data + at % queries * weights.query_stride + j, width, partial + at * width);
+    }
+  });
+  for (int64_t at = 0; at < parts * queries; ++at)
+    add_scaled(sums + at % queries * stride, partial + at * width, 1, width);
 }
 
 // Many queries, over all `count` rows of a matrix. Threads share out the columns.
 inline void add_matrix(const float* matrix, int count, int width, Weights weights, int queries,
                        float* sums, int64_t stride, Team team) {
-  constexpr int kStrip = kSumVectors * kLanes;
-  const int chunk = queries < 6 ? 16 : 96;
-  const auto row_at = [=](int j) { return matrix + int64_t(j) * width; };
+  // Rows a power of two apart collide in the L1 cache, so each strip is copied.
+  constexpr int kChunk = 96;
+  team = team.sized_for(int64_t(count) * width * queries);
+  if (queries <= kFewQueries && weights.row_stride == 1)
+    return add_matrix_for_few(matrix, count, width, weights, queries, sums, stride, team);
+  team.for_ranges(width, kStrip, [&](int first, int last) {
+    alignas(64) float strip[kChunk * kStrip];
+    for (int j = 0; j < count; j += kChunk) {
+      const int rows = std::min(kChunk, count - j);
+      for (int column = first; column < last; column += kStrip) {
+        const int columns = std::min(kStrip, last - column);
+        const float* source = matrix + int64_t(j) * width + column;
+        for (int i = 0; i < rows; ++i)
+          for (int c = 0; c < columns; c += kLanes)
+            store(strip + i * kStrip + c, load(source + int64_t(i) * width + c));
+        const auto row_at = [&](int i) { return strip + i * kStrip; };
+        for_query_tiles(queries, [&](int q, auto size) {
+          const Weights own{weights.data + q * weights.query_stride + j * weights.row_stride,
+                            weights.query_stride, weights.row_stride};
+          sum_columns<size, kSumVectors>(row_at, rows, own, columns, sums + q * stride + column,
+                                         stride);
+        });
+      }
+    }
+  });
+}
+
+// Rounds `n` weights to T, and returns their unit. The
+// rounding is random, so unbiased, and leaves room for sums of products in 32 bits.
+template <class T, class DitherAt>
+float round_weights(const float* weights, int n, DitherAt dither_at, T* out) {
+  const float most = largest(weights, n);
+  const float unit = std::max(
+      kIsByte<T> ? most / 254 : std::max(most / 32766, sum_of(weights, n) / (131000 - n)), 1e-37f);
+  for (int i = 0; i < n; i += kLanes)
+    store(out + i, round_to_ints(floor(fma(load(weights + i), splat(1 / unit), dither_at(i)))));
+  return unit;
+}
+
+// One tile of add_short_matrix: `strip` holds interleaved pairs of rows. Between them, the tiles
+// of one chunk fetch the next from `ahead`.
+template <int R>
+void add_short_tile(const Ints* strip, int pairs, const int16_t* weights, int weight_stride,
+                    const float* units, float* sums, int64_t stride, const int16_t* ahead) {
+  Ints total[R][kSumVectors] = {};
+  for (int j = 0; j < pairs; ++j) {
+    __builtin_prefetch(ahead + 16 * j, 0, 2);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Ints weight = splat_word(weights + r * weight_stride + 2 * j);
+      UNROLL for (int v = 0; v < kSumVectors; ++v) {
+        total[r][v] = dot_shorts(total[r][v], weight, strip[j * kSumVectors + v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int v = 0; v < kSumVectors; v += 2) {
+      Floats x[2] = {to_floats(total[r][v]), to_floats(total[r][v + 1])};
+      restore_columns(x);
+      float* out = sums + r * stride + v * kLanes;
+      store(out, fma(x[0], splat(units[r]), load(out)));
+      store(out + kLanes, fma(x[1], splat(units[r]), load(out + kLanes)));
+    }
+  }
+}
+
+// add_matrix for rows of shorts, each with a step, and weights that are contiguous, not negative,
+// and zero from `count` to the end of its vector.
+inline void add_short_matrix(const int16_t* matrix, const float* steps, int count, int width,
+                             Weights weights, int queries, float* sums, int64_t stride, Team team) {
+  constexpr int kChunk = 128;
   team = team.sized_for(int64_t(count) * width * queries);
   team.for_ranges(width, kStrip, [&](int first, int last) {
-    for (int j = 0; j < count; j += chunk) {
-      const int end = std::min(j + chunk, count);
+    Ints strip[kChunk / 2 * kSumVectors];
+    alignas(64) int16_t rounded[kPanel][kChunk];
+    alignas(64) float step[kChunk], dithers[kChunk], scaled[kChunk], units[kPanel];
+    for (int j = 0; j < count; j += kChunk) {
+      const int rows = std::min(kChunk, count - j), n = round_up(rows, kLanes);
+      copy_padded(steps + j, rows, step, n);
+      for (int i = 0; i < n; i += kLanes) store(dithers + i, dither(lane_numbers() + j + i));
+      for (int q = 0; q < queries; ++q) {
+        const float* own = weights.data + q * weights.query_stride + j;
+        for (int i = 0; i < kChunk; i += 16) __builtin_prefetch(own + kChunk + i);
+        for (int i = 0; i < n; i += kLanes) store(scaled + i, load(own + i) * load(step + i));
+        units[q] = round_weights(scaled, n, [&](int i) { return load(dithers + i); }, rounded[q]);
+      }
+      const int16_t* ahead = matrix + int64_t(j + kChunk) * width;
       for (int column = first; column < last; column += kStrip) {
-        const int stop = std::min(column + kStrip, last);
-        for (int q = 0; q < queries;) {
-          const Weights part{weights.data + q * weights.query_stride, weights.query_stride,
-                             weights.row_stride};
-          const auto tiles = [&](auto size) {
-            sum_columns<size, kSumVectors>(row_at, j, end, part, column, stop, sums + q * stride,
-                                           stride);
-            q += size;
-          };
-          if (queries - q >= 6)
-            tiles(std::integral_constant<int, 6>());
-          else if (queries - q >= 2)
-            tiles(std::integral_constant<int, 2>());
-          else
-            tiles(std::integral_constant<int, 1>());
+        for (int i = 0; i < rows; i += 2) {
+          const int16_t* even = matrix + int64_t(j + i) * width + column;
+          const int16_t* odd = i + 1 < rows ? even + width : even;
+          UNROLL for (int v = 0; v < kSumVectors; v += 2) {
+            Ints x[2] = {load_words(even + v * kLanes), load_words(odd + v * kLanes)};
+            interleave(x);
+            strip[i / 2 * kSumVectors + v] = x[0];
+            strip[i / 2 * kSumVectors + v + 1] = x[1];
+          }
         }
+        for_query_tiles(queries, [&](int q, auto size) {
+          add_short_tile<size>(strip, ceil_div(rows, 2), rounded[q], kChunk, units + q,
+                               sums + q * stride + column, stride, ahead);
+          ahead += 8 * kChunk;
+        });
       }
     }
   });

@@ -19,7 +19,7 @@ ISA_VARIABLE = "POINTTFA_FAST_ISA"
 ISAS = ("avx512-winograd", "avx512", "avx2")
 
 # What the kernels may spend on integer shortcuts. Float32's own rounding takes most of "highest".
-TOLERANCES = {"high": HIGH_BOUND, "highest": 2e-5}
+TOLERANCES = {"high": HIGH_BOUND, "highest": 4e-5}
 # With fewer queries than this, the integer copies cost more to make than they save.
 QUERIES_TO_PACK = 96
 
