@@ -1,7 +1,7 @@
 """What a user could write instead, each as fast as we could make it.
 
 A peer takes a Problem and the step to compute, prepares whatever depends on the cache alone, and
-returns a function of the queries. Steps: "logits", "refactor" (z) and "cache" (the bare cache term).
+returns a function of the queries. Steps: "logits", "refactor" (z) and "cache" (c alone).
 """
 
 import itertools

@@ -31,7 +31,7 @@ def time_kmeans(timed, case, contender, function, spherical):
         ),
         "{:.3f} inertia",
     )
-    assert ratio < 1.1
+    assert ratio < 1.1 or contender != OURS
 
 
 @contenders

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +23,7 @@ class _Setting(Generic[T]):
         self.name = name
 
     def __get__(self, adapter: "Adapter | None", owner: type | None = None) -> T:
-        value: Any = self if adapter is None else getattr(adapter.settings, self.name)
-        return value  # type: ignore[no-any-return]
+        return cast(T, self) if adapter is None else getattr(adapter.settings, self.name)
 
     def __set__(self, adapter: "Adapter", value: T) -> None:
         change: dict[str, Any] = {self.name: value}
@@ -125,7 +124,8 @@ class Adapter(torch.nn.Module):
         `shots` defaults to None, and keys are used as given, whatever their length.
         """
         keys, values, text = checks.authors_layout(cache_keys, cache_values, text_weights)
-        adapter = cls(text, **{"shots": None, **settings})
+        settings.setdefault("shots", None)
+        adapter = cls(text, **settings)
         return adapter._fit(("cache_keys.T", "cache_values"), keys, values, as_given=True)
 
     def fit(self, features: Array, labels: Array) -> "Adapter":

@@ -110,7 +110,7 @@ def float_rows(rows: Tensor, rescale: bool) -> Tensor:
 def _near_unit(rows: Tensor) -> Tensor:
     """Divides each row by a power of two near its largest entry, which rounds nothing."""
     peaks = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
-    return rows / torch.where(peaks == 0, 1, peaks / (2 * torch.frexp(peaks).mantissa))
+    return rows / (peaks / (2 * torch.frexp(peaks).mantissa)).nan_to_num(nan=1)
 
 
 def refuse_bad_rows(name: str, rows: Tensor, zero_ok: bool = False, first: int = 0) -> None:

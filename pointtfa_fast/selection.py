@@ -43,7 +43,7 @@ def select_keys(
     slots = key_starts[large, None] + np.arange(k)
     clustered = slots.ravel() if select == "kmeans" else slots.ravel()[:0]
     if len(large) and "random" in (select, init):
-        chosen = np.stack([draws.random_rows(seed, label, sizes[label], k) for label in large])
+        chosen = np.stack([draws.random_rows(seed, c, sizes[c], k) for c in large.tolist()])
         places[slots] = starts[large, None] + chosen
 
     sources = torch.from_numpy(order[places]).to(device)

@@ -35,8 +35,9 @@ class Affinity {
         return shorts_serve_cache(worst_noise(own[i], step, keys_), beta_, tolerance_);
       });
     }
-    const int span =
-        group.count <= kFewQueries ? 340 * kBlock : 960 / round_up(group.panel_size, 16) * kBlock;
+    const int span = group.panel_size <= kFewQueries
+                         ? 340 * kBlock
+                         : 960 / round_up(group.panel_size, 16) * kBlock;
     for (int64_t first = 0; first < keys_.count; first += span) {
       const Run run{first, int(std::min<int64_t>(span, keys_.count - first))};
       for (int p = 0; p < group.panels(); ++p)

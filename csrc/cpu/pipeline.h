@@ -37,7 +37,8 @@ class Cache {
                            float tolerance, const Results& results, Team team) const {
     if (count == 0) return {};
     std::vector<char> doubtful(count);
-    const int64_t panel_size = round_up(ceil_div(count, ceil_div(count, kPanel)), kLanes);
+    const int64_t panel_size =
+        std::min(count, round_up(ceil_div(count, ceil_div(count, kPanel)), kLanes));
     const int64_t panels = ceil_div(count, panel_size);
     const auto run_panels = [&](int64_t first, int64_t n, Team inner) {
       const int64_t begin = first * panel_size, end = std::min(count, (first + n) * panel_size);

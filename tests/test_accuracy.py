@@ -1,0 +1,196 @@
+"""The accuracy contract on generated data, on every back end."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench import generated
+from pointtfa_fast import Adapter
+from pointtfa_fast.reference import unit
+from tests.support import (
+    HARD_KINDS,
+    assert_labels_match,
+    assert_within,
+    exact_terms,
+    hard,
+    long_sums,
+    randn,
+    small,
+)
+
+
+def check(target, data, classes=None, **settings):
+    adapter = target.fit(data, num_classes=classes, **settings)
+    terms = exact_terms(data, num_classes=classes, **settings)
+    rows = long_sums(data, adapter.tau) if adapter.refactor else slice(None)
+    for adapter.precision in ("high", "highest"):
+        assert_within(adapter(target.put(data.query)), terms, target.bound(adapter.precision), rows)
+
+
+@pytest.mark.parametrize(
+    ("support", "queries", "dim", "classes"),
+    [
+        (1, 1, 1, 1),
+        (1, 5, 64, 1),
+        (9, 4, 1, 2),
+        (50, 17, 3, 5),
+        (97, 49, 100, 17),
+        (301, 3, 513, 7),
+        (1000, 101, 512, 333),
+        (200, 33, 1280, 40),
+        (70, 20, 4096, 3),
+        (33_000, 50, 64, 90),
+        (33_000, 2, 64, 90),
+    ],
+)
+@pytest.mark.parametrize("text", [False, True], ids=["no text", "text"])
+def test_shapes(target, support, queries, dim, classes, text):
+    data = small(support, queries, dim, classes, text)
+    if dim == 1:
+        data = dataclasses.replace(
+            data,
+            support=randn(support, 1),
+            query=randn(queries, 1),
+            text=randn(classes, 1) if text else None,
+        )
+    check(target, data)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"refactor": False},
+        {"zero_shot_query": "raw"},
+        {"balance": True},
+        {"alpha": 0.0},
+        {"logit_scale": 0.0},
+        {"beta": 0.0},
+        {"beta": 1.0, "alpha": 1.0},
+        {"beta": 15.0},
+        {"beta": 50.0, "refactor": False},
+        {"tau": 0.0},
+        {"tau": 1.0},
+        {"tau": 10.0},
+    ],
+    ids=str,
+)
+def test_settings(target, settings):
+    check(target, generated.embeddings(700, 70, 128, 20, generated.SHAPES, text=True), **settings)
+
+
+@pytest.mark.parametrize("kind", HARD_KINDS)
+@pytest.mark.parametrize(("tau", "cone"), [(100.0, 0.0), (100.0, 1.5), (10.0, 0.0), (1.0, 0.5)])
+def test_hard_data(target, kind, tau, cone):
+    check(target, hard(kind, 900, 150, 256, 10, cone=cone), classes=10, tau=tau)
+
+
+@given(
+    kind=st.sampled_from(HARD_KINDS),
+    support=st.integers(1, 400),
+    queries=st.integers(1, 70),
+    dim=st.integers(2, 200),
+    classes=st.integers(1, 40),
+    seed=st.integers(0, 999),
+    cone=st.sampled_from([0.0, 0.5, 3.0]),
+    spread=st.sampled_from([0.02, 0.5, 2.0]),
+    text=st.booleans(),
+    refactor=st.booleans(),
+    balance=st.booleans(),
+)
+def test_any_shape(
+    target, kind, support, queries, dim, classes, seed, cone, spread, text, refactor, balance
+):
+    data = hard(kind, support, queries, dim, classes, seed, cone, spread, text)
+    check(target, data, classes, refactor=refactor, balance=balance)
+
+
+@pytest.mark.parametrize("tau", [0.0, 100.0, 1000.0])
+@pytest.mark.parametrize("case", ["negative", "identical", "equal to a key"])
+def test_extreme_geometry(target, case, tau):
+    data = small(200, 30)
+    if case == "negative":
+        data = small(200, 30, support=data.support.abs(), query=-data.query.abs())
+    elif case == "identical":
+        data = small(200, 30, support=data.support[:1].expand(200, -1))
+    else:
+        data = small(200, 30, query=data.support[:30])
+    logits = target.fit(data, tau=tau)(target.put(data.query))
+    assert_within(logits, exact_terms(data, tau=tau), target.bound())
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_zero_sum_gives_the_query(target, queries):
+    key = randn(1, 48)
+    data = small(2, queries, classes=2, support=torch.cat([key, -key]))
+    logits = target.fit(data, tau=0)(target.put(data.query))
+    assert_within(logits, exact_terms(data, refactor=False), target.bound())
+
+
+@pytest.mark.parametrize("queries", [2, 60])
+@pytest.mark.parametrize("signed", [False, True])
+def test_dense_values(target, signed, queries):
+    values = randn(1100, 21)
+    data = small(1100, queries, 96, 21, support_labels=values if signed else values.softmax(1))
+    check(target, data)
+
+
+def test_from_cache_uses_keys_as_given(target):
+    data = small(300, 60, 128)
+    lengths = torch.linspace(0.5, 3, 300)[randn(300).argsort(), None]
+    data = dataclasses.replace(data, support=data.support * lengths)
+    values = torch.nn.functional.one_hot(data.support_labels).half()
+    for refactor in (True, False):
+        adapter = Adapter.from_cache(
+            target.put(data.support.T),
+            values,
+            data.text.T,
+            refactor=refactor,
+            backend=target.backend,
+        )
+        terms = exact_terms(data, as_given=True, refactor=refactor)
+        assert_within(adapter(target.put(data.query)), terms, target.bound())
+        assert_labels_match(adapter.predict(target.put(data.query)), terms)
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_predict_settles_near_ties(target, text):
+    """Each class has a twin whose logit differs by about as much as the fast kernels' error."""
+    data = hard("between", 150, 600, 64, 5, spread=1.0, text=text)
+    twins = unit(data.support) + 1e-4 * randn(150, 64)
+    data = dataclasses.replace(
+        data,
+        support=torch.cat([unit(data.support), twins]),
+        support_labels=torch.cat([data.support_labels, data.support_labels + 5]),
+        text=data.text.repeat(2, 1) + 2e-4 * randn(10, 64) if text else None,
+    )
+    assert_labels_match(target.fit(data).predict(target.put(data.query)), exact_terms(data))
+
+
+@pytest.mark.parametrize("refactor", [False, True])
+def test_predict_where_every_logit_underflows(target, refactor):
+    data = hard("noise", 300, 80, 64, 12)
+    settings = {"beta": 2000.0, "refactor": refactor, "tau": 10.0}
+    adapter, query = target.fit(data, **settings), target.put(data.query)
+    assert adapter(query).count_nonzero(dim=1).median() == 0
+    terms = exact_terms(data, relative=True, **settings)
+    assert_labels_match(adapter.predict(query), terms)
+    runner_up = terms[1].topk(2).indices[:, 1]
+    known = terms[1].topk(2).values[:, 1] > 1e-200
+    result = adapter.evaluate(query[known], runner_up[known])
+    assert (result.accuracy, result.top5) == (0, 1)
+
+
+def test_any_thread_count_gives_the_same_bits(native_target, threads):
+    data = generated.embeddings(20_000, 250, 512, 7, generated.SHAPES, text=True)
+    query, found = native_target.put(data.query), []
+    for count in (1, 2, 5):
+        threads(count)
+        full, clustered = native_target.fit(data), native_target.fit(data, shots=8)
+        found.append([clustered.keys, clustered(query), full(query), full(query[:1])])
+        full.tau = 3
+        found[-1] += [full(query[:50]), full(query[:2])]
+    for other in found[1:]:
+        assert all(map(torch.equal, found[0], other))

@@ -1,0 +1,92 @@
+"""The choice of back end, and the memory that each uses."""
+
+import shutil
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+from bench import generated
+from bench.measure import peak_megabytes
+from pointtfa_fast import Adapter, backends, ops
+from pointtfa_fast.backends import cpu
+from tests.support import ROOT, randn, run_python, small
+
+DATA = small()
+CPU = torch.device("cpu")
+needs_kernels = pytest.mark.skipif(isinstance(cpu.kernels(), str), reason="no SIMD kernels")
+
+
+@needs_kernels
+def test_auto_uses_the_kernels():
+    assert Adapter().fit(DATA.support, DATA.support_labels).active_backend == "cpu"
+
+
+@needs_kernels
+def test_a_missing_extension_is_reported_once(monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "pointtfa_fast._cpu_features", None)
+    monkeypatch.setattr(backends, "_warned", set())
+    cpu._load.cache_clear()
+    request.addfinalizer(cpu._load.cache_clear)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert Adapter().fit(DATA.support, DATA.support_labels).active_backend == "torch"
+    assert ["extension did not load" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(ValueError, match=r"'cpu' cannot run.*install g\+\+"):
+        Adapter(backend="cpu").fit(DATA.support, DATA.support_labels)
+
+
+@needs_kernels
+def test_the_instruction_set_can_be_forced(monkeypatch):
+    monkeypatch.setenv(cpu.ISA_VARIABLE, "avx2")
+    assert backends.choose("auto", CPU).describe() == "cpu (avx2)"
+    monkeypatch.setenv(cpu.ISA_VARIABLE, "neon")
+    with pytest.raises(ValueError, match="'neon', not one of"):
+        backends.choose("cpu", CPU)
+
+
+def test_other_devices_get_torch():
+    assert backends.choose("auto", torch.device("mps")).name == "torch"
+
+
+@needs_kernels
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+def test_a_processor_without_avx512():
+    program = (
+        "import torch; from pointtfa_fast import Adapter; from pointtfa_fast.backends import cpu\n"
+        "rows = torch.eye(40); adapter = Adapter(shots=2).fit(rows, torch.arange(40) // 4)\n"
+        "print(cpu.kernels().isa, adapter.evaluate(rows, torch.arange(40) // 4).correct)"
+    )
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", program]
+    assert subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout == "avx2 40\n"
+
+
+def test_importing_loads_neither_torch_nor_triton():
+    program = (
+        "import sys, pointtfa_fast.cli; assert 'torch' not in sys.modules\n"
+        "pointtfa_fast.Adapter().fit([[1.0]], [0])([1.0]); assert 'triton' not in sys.modules"
+    )
+    assert run_python("-c", program).stderr == ""
+
+
+def assert_memory_below(function, limit):
+    if (megabytes := peak_megabytes(function)) is None:
+        pytest.skip("peak memory cannot be measured here")
+    assert megabytes < limit
+
+
+def test_no_queries_by_keys_matrix(target, threads):
+    threads(2)
+    data = generated.embeddings(50_000, 3000, 32, 50)  # that matrix would take 572 MB
+    adapter, query = target.fit(data), target.put(data.query)
+    assert_memory_below(lambda: adapter(query), 200 if target.backend == "torch" else 32)
+
+
+def test_one_huge_class(target):
+    features = target.put(randn(20_000, 128))  # 10 MB, but [rows, k, D] would take 625 MB
+    labels = (torch.arange(20_000) < 10).long()
+    assert_memory_below(lambda: ops.class_kmeans(features, labels, 64, backend=target.backend), 150)

@@ -1,0 +1,205 @@
+import json
+import os
+import pickle
+import re
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from pointtfa_fast import Adapter, cli, files
+from tests.support import run_python, small
+
+DATA = small(200, 150, 16, 8)
+ARRAYS = {name: getattr(DATA, name) for name in files.NAMES}
+
+
+def correct(data=DATA, **settings):
+    adapter = Adapter(data.text, **settings).fit(data.support, data.support_labels)
+    return adapter.evaluate(data.query, data.query_labels).correct
+
+
+def save(folder, kind, **changes):
+    arrays = {name: x for name, x in {**ARRAYS, **changes}.items() if x is not None}
+    path = folder / f"data.{kind}"
+    if kind == "npz":
+        np.savez_compressed(path, notes=np.array([{}]), **arrays)
+    elif kind == "safetensors":
+        safetensors.torch.save_file(arrays, path)
+    elif kind == "pt":
+        torch.save({"epoch": 3, **arrays}, path)
+    elif kind == "numpy.pt":
+        torch.save({name: x.numpy() for name, x in arrays.items()}, path)
+    else:
+        path.mkdir()
+        for name, x in arrays.items():
+            np.save(path / f"{name}.npy", x)
+    return path
+
+
+def save_cache(folder, suffix="_16shots", split="test", keys=DATA.support):
+    torch.save(keys.T, folder / f"keys{suffix}.pt")
+    torch.save(
+        torch.nn.functional.one_hot(DATA.support_labels).half(), folder / f"values{suffix}.pt"
+    )
+    torch.save(DATA.query, folder / f"{split}_f.pt")
+    torch.save(DATA.query_labels, folder / f"{split}_l.pt")
+    return folder
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments):
+        assert cli.main(["eval", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        try:
+            status = cli.main(["eval", *map(str, arguments)])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        assert status
+        assert out == ""
+        assert err.count("\n") == 1
+        return err
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["npz", "safetensors", "pt", "numpy.pt", "folder"])
+def test_every_kind_of_file(tmp_path, report, kind):
+    found = report(save(tmp_path, kind))
+    assert (found["queries"], found["correct"], found["keys"]) == (150, correct(), 128)
+    assert found["accuracy"] == found["correct"] / 150
+    assert found["results"]["no_refactor"]["correct"] == correct(refactor=False)
+    zero_shot = ((DATA.query @ DATA.text.T).argmax(dim=1) == DATA.query_labels).sum()
+    assert found["results"]["zero_shot"]["correct"] == zero_shot
+
+
+def test_settings(tmp_path, report):
+    path = save(tmp_path, "npz")
+    found = report(path, *"--shots 3 --alpha 2 --beta 4 --tau 9 --seed 5 --backend torch".split())
+    settings = {"shots": 3, "alpha": 2, "beta": 4, "tau": 9, "seed": 5, "backend": "torch"}
+    assert found["settings"].items() >= settings.items()
+    assert (found["correct"], found["backend"]) == (correct(**settings), "torch")
+    found = report(path, "--shots", "all", "--no-refactor")
+    assert found["correct"] == correct(shots=None, refactor=False)
+    assert "pointtfa" not in found["results"]
+
+
+@pytest.mark.parametrize("name", ["text.npy", "text.pt", "text.npz"])
+def test_text_from_another_file(tmp_path, report, name):
+    np.save(tmp_path / "text.npy", DATA.text)
+    np.savez(tmp_path / "text.npz", text=DATA.text)
+    torch.save(DATA.text, tmp_path / "text.pt")
+    assert (
+        report(save(tmp_path, "npz", text=None), "--text", tmp_path / name)["correct"] == correct()
+    )
+
+
+def test_a_class_that_only_queries_have(tmp_path, report):
+    path = save(tmp_path, "npz", text=None, query_labels=torch.full((150,), 11))
+    assert (report(path)["classes"], report(path)["correct"]) == (12, 0)
+
+
+def test_cache_folders(tmp_path, report, refusal):
+    found = report(save_cache(tmp_path, split="val"))
+    assert found["correct"] == correct(small(200, 150, 16, 8, with_text=False), shots=None)
+    assert (found["split"], found["keys"], found["keys_as_given"]) == ("val", 200, False)
+    assert "test_f.pt does not exist" in refusal(tmp_path, "--split", "test")
+    save_cache(tmp_path, "_4shots", keys=DATA.support * 1.2)
+    assert "--cache: keys_4shots.pt, keys_16shots.pt" in refusal(tmp_path)
+    assert "no cache named keys.pt" in refusal(tmp_path, "--cache", "keys.pt")
+    found = report(tmp_path, "--cache", "keys_4shots.pt")
+    assert (found["split"], found["keys_as_given"]) == ("test", True)
+
+
+def test_a_file_saved_from_a_gpu(tmp_path, report, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
+        path = save(tmp_path, "pt")
+    assert b"cuda:7" in path.read_bytes()
+    assert report(path)["correct"] == correct()
+
+
+@pytest.mark.parametrize("kind", ["npz", "safetensors", "pt", "folder"])
+@pytest.mark.parametrize("kept", [0, 0.001, 0.6])
+def test_truncated_files(tmp_path, refusal, kind, kept):
+    path = save(tmp_path, kind)
+    file = path / "query.npy" if path.is_dir() else path
+    os.truncate(file, int(kept * file.stat().st_size))
+    assert f"cannot read {file}" in refusal(path)
+
+
+@pytest.mark.parametrize("kind", ["npz", "safetensors", "pt", "folder"])
+def test_a_missing_key(tmp_path, refusal, kind):
+    path = save(tmp_path, kind, query_labels=None)
+    assert f"{path} lacks query_labels" in refusal(path)
+
+
+@pytest.mark.parametrize("kind", ["pt", "raw.pt", "npz"])
+def test_pickles_are_not_run(tmp_path, refusal, kind):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    if kind == "raw.pt":
+        (path := tmp_path / kind).write_bytes(pickle.dumps(Payload()))
+    else:
+        path = save(tmp_path, kind, support=np.array([Payload()]) if kind == "npz" else Payload())
+    assert f"cannot read {path}" in refusal(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--shots 0", "or 'all'"),
+        ("--beta -1", "beta is -1.0"),
+        ("--backend tpu", "backend is 'tpu'"),
+        ("--device cuda:99", "--device cuda:99 cannot be used"),
+        ("--device meta", "--device meta cannot be used"),
+        ("--device abacus", "--device abacus cannot be used"),
+        ("--split val", "is not one"),
+        ("--text missing.npy", "missing.npy does not exist"),
+        ("--text README.md", "unknown kind"),
+    ],
+)
+def test_bad_options(tmp_path, refusal, arguments, message):
+    assert message in refusal(save(tmp_path, "npz"), *arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"text": DATA.text.T}, "transpose"),
+        ({"query_labels": DATA.query_labels[1:]}, "query_labels has shape [149]"),
+        ({"support_labels": DATA.support_labels - 1}, "support_labels["),
+        ({"query": DATA.query * 0}, "row 0 is all zero"),
+    ],
+)
+def test_bad_contents(tmp_path, refusal, changes, message):
+    assert message in refusal(save(tmp_path, "npz", **changes))
+
+
+def test_the_readable_report(tmp_path):
+    done = run_python("-m", "pointtfa_fast", "eval", save(tmp_path, "npz"))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(rf"PointTFA +{correct()} of 150", done.stdout)
+    for part in ("Zero-shot", "without CQR", "per class", "alpha=20", "Back end", "fit "):
+        assert part in done.stdout
+
+
+def test_demo(capsys):
+    assert cli.main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert int(re.search(r"Full set +(\d+) of 2000", out)[1]) > 1600
+    assert float(re.search(r"off by (\S+)", out)[1]) < 1e-3
+    assert "speed-up" in out

@@ -1,0 +1,77 @@
+"""The contract and the authors' counts on real embeddings. POINTTFA_FAST_DATA names the folder."""
+
+import json
+from functools import cache
+
+import pytest
+
+from bench import peers, workloads
+from pointtfa_fast import cli, ops
+from tests.support import assert_labels_match, assert_within, exact_terms
+
+NAMES = ["modelnet40", "whurs19", "sun397", "stanford_cars", "fgvc"]
+
+
+def path_of(folder, name):
+    return str(folder / name if (folder / name).is_dir() else folder / f"{name}.npz")
+
+
+def expected(folder, name):
+    return json.loads((folder / "expected.json").read_text())[name]
+
+
+@cache
+def terms_of(path, refactor):
+    return exact_terms(workloads.dataset(path), refactor=refactor)
+
+
+def near_ties(terms):
+    top = sum(terms).topk(2, dim=1).values
+    return int((top[:, 0] - top[:, 1] <= 2e-4 * (terms[0].abs() + terms[1].abs()).amax(1)).sum())
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("refactor", [True, False])
+def test_full_cache(target, real_data, name, refactor):
+    data = workloads.dataset(path_of(real_data, name))
+    terms = terms_of(path_of(real_data, name), refactor)
+    count = expected(real_data, name)["full_cache" if refactor else "full_cache_no_refactor"]
+    assert (sum(terms).argmax(dim=1) == data.query_labels).sum() == count
+    adapter, query = target.fit(data, refactor=refactor), target.put(data.query)
+    assert_labels_match(adapter.predict(query), terms)
+    assert abs(adapter.evaluate(query, data.query_labels).correct - count) <= near_ties(terms)
+    for adapter.precision in ("high", "highest"):
+        assert_within(adapter(query), terms, target.bound(adapter.precision))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_centroid(target, real_data, name):
+    data = workloads.dataset(path_of(real_data, name))
+    result = target.fit(data, shots=1).evaluate(target.put(data.query), data.query_labels)
+    assert abs(result.correct - expected(real_data, name)["one_centroid"]) <= 1
+
+
+@cache
+def scikit_learn_inertia(path):
+    rows = workloads.class_rows(path)
+    return peers.inertia(*rows, *peers.KMEANS_PEERS["scikit-learn"](*rows, 16))
+
+
+def test_inertia_is_near_scikit_learns(target, real_data):
+    path = path_of(real_data, "modelnet40")
+    features, labels = workloads.class_rows(path)
+    found = ops.class_kmeans(target.put(features), labels, backend=target.backend)
+    inertia = peers.inertia(features, labels, *(part.cpu() for part in found))
+    assert inertia <= 1.005 * scikit_learn_inertia(path)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_eval_command(real_data, capsys, name):
+    text = real_data / f"{name}_text.npy"
+    arguments = ["eval", path_of(real_data, name), "--shots", "all", "--json"]
+    assert cli.main(arguments + ["--text", str(text)] * text.exists()) == 0
+    report, counts = json.loads(capsys.readouterr().out), expected(real_data, name)
+    assert report["queries"] == counts["queries"]
+    ties = near_ties(terms_of(path_of(real_data, name), True))
+    assert abs(report["correct"] - counts["full_cache"]) <= ties
+    assert report["results"].get("zero_shot", {}).get("correct") == counts.get("zero_shot")
