@@ -125,7 +125,7 @@ def cases(sources: list[str]) -> dict[str, list[Case]]:
             Case("wide", "D=1280"),
             *first("not sparse", tau=1.0),
             *first("not sparse", tau=10.0),
-            Case("not sparse", "noise", tau=30.0),
+            Case("not sparse", "noise"),
         ],
         "predict_case": each("predict"),
         "highest_case": each("highest"),

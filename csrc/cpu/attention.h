@@ -192,8 +192,9 @@ class Attention {
     for (int i = 0; i < count; ++i) value[i] *= step[index[i]];
     std::fill_n(index + count, kLanes, index[0]);
     T* weights = buffer.reserve(n);
-    const float unit =
-        round_weights(value, n, [=](int i) { return dither(~load_words(index + i)); }, weights);
+    const float unit = round_weights(
+        value, n, span.keys.code<T>().max_entry,
+        [=](int i) { return dither(~load_words(index + i)); }, weights);
     add_integer_rows(span.keys.row<T>(span.run.first), span.keys.width, index, weights, count,
                      unit * factor, softmax.sum);
     return mass;

@@ -24,6 +24,11 @@ inline bool shorts_serve_text(float noise, float logit_scale, float scale, float
   return kSigmas * noise * std::abs(logit_scale) <= 0.25f * tolerance * scale;
 }
 
+// CQR's budget takes a row's scale to be no smaller than text logits are by chance. Whether it is.
+inline bool scale_is_usual(float scale, float logit_scale, int dim) {
+  return scale * std::sqrt(float(dim)) >= 0.4f * logit_scale;
+}
+
 // CQR's share of the tolerance, for one query. Weights here are fractions of the total.
 class Budget {
  public:
@@ -64,8 +69,10 @@ class Budget {
 
   // Keys that cancel each other leave a short sum, which magnifies every error above. The more
   // directions the keys spread over, the less of an error falls on any one logit.
-  bool too_short(float length) const {
-    return !(length > std::min(0.5f, keys_.alignment) * radius_);
+  float shortest_sum() const {
+    // A few huge entries make the step coarse, and the small entries of all keys round alike.
+    const bool spiky = keys_.shorts.rms_step > 1.5f / kShortLength * keys_.rms_radius;
+    return std::min(0.5f, spiky ? 1 : keys_.alignment) * radius_;
   }
 
  private:

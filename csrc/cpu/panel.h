@@ -48,6 +48,7 @@ struct Panel {
   Query queries[kPanel];
   int count = 0, vectors = 0;
   bool winograd = false;
+  int chunk = 48;                 // pairs of floats in a running sum. Short sums round less
   QueryRow<T> rows[kFewQueries];  // if few()
   Buffer<float> words;            // [words of a row][vectors][kLanes]
   alignas(64) float step[kPanel], shift[kPanel];
@@ -127,6 +128,7 @@ class MixedPanel {
     const auto short_enough = [](const Query& query) { return query.radius < 3; };
     winograd &= allow_shorts && rows.has_shorts && rows.max_length < 2 &&
                 std::all_of(queries, queries + count, short_enough);
+    floats_.chunk = allow_shorts ? 48 : 12;
     floats_.assign(queries, count, rows.width, winograd);
   }
 

@@ -109,16 +109,25 @@ class Cache {
       for (int i = 0; i < group.count; ++i) terms[i].sum = sums + i * classes;
       Affinity(keys, cache.values, formula.beta, tolerance, cache.winograd, team)(z, group, terms);
 
+      bool unusual[kMaxGroup] = {};
       for (int p = 0; p < group.panels(); ++p) {
         const int begin = group.first(p), n = group.size(p);
         float scales[kPanel];
         for (int i = 0; i < n; ++i) scales[i] = scale_cache_term(terms[begin + i]);
         if (cache.text) add_text((formula.raw_text ? raw : z) + begin, n, terms + begin, scales);
         for (int i = begin; i < begin + n; ++i) {
+          unusual[p] |= !scale_is_usual(scales[i - begin], formula.logit_scale, cache.dim);
           doubtful[i] = results.labels ? !rank(terms[i].sum, valid[i], scales[i - begin], i)
                                        : !emit(terms[i].sum, valid[i], classes,
                                                cache.values.classes, results.logits, i);
         }
+      }
+      if (!cache.text || !formula.refactor || formula.raw_text || tolerance == 0) return;
+      for (int p = 0; p < group.panels(); ++p) {
+        const int begin = group.first(p);
+        if (!unusual[p]) continue;
+        Task{cache, formula, 0, results, first + begin, {group.size(p), group.panel_size}, team}(
+            source + int64_t(begin) * cache.dim, doubtful + begin);
       }
     }
 

@@ -122,7 +122,6 @@ void integer_tile(const Panel<T>& panel, const Rows& rows, Run run, int i, float
 template <int N, int Paired>
 void float_tile(const Panel<float>& panel, const Rows& rows, Run run, int i, float gain,
                 float* out) {
-  constexpr int kChunk = 48;  // short running sums round less, and tau magnifies the rounding
   const int half = rows.width / 2;
   const float* row[kTileRows];
   UNROLL for (int r = 0; r < kTileRows; ++r) {
@@ -139,7 +138,7 @@ void float_tile(const Panel<float>& panel, const Rows& rows, Run run, int i, flo
   }
   for (int64_t d = 0; d < half;) {
     Floats sum[kTileRows][N] = {};
-    for (const int64_t end = std::min<int64_t>(d + kChunk, half); d < end; ++d) {
+    for (const int64_t end = std::min<int64_t>(d + panel.chunk, half); d < end; ++d) {
       __builtin_prefetch(ahead);
       ahead += 2 * kTileRows;
       Floats q0[N], q1[N];

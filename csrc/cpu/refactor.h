@@ -122,22 +122,20 @@ class Refactor {
   // Returns the queries that it did not serve.
   Subset add_sparse(const Panel<int8_t>& panel, Attention* attention, Run run) const {
     const Table scores = score(panel, run);
-    // A dense pass is shared by the panel, so it is no cheaper for few queries.
-    const float dense_cost =
-        panel.few()
-            ? 6
-            : (budget(panel.queries[0]).shorts_serve_dense_sum() ? 1.5f : 2.2f) + 100.f / run.count;
     bool done[kPanel] = {};
-    const auto try_query = [&](int i) {
-      const Budget own = budget(panel.queries[i]);
-      done[i] = attention[i].add_sparse(span(run), scores[i], own, own.noise<int8_t>(panel.step[i]),
-                                        dense_cost);
+    const auto try_queries = [&](int count, float dense_cost) {
+      team_.for_each(count, [&](int i) {
+        const Budget own = budget(panel.queries[i]);
+        done[i] = done[i] || attention[i].add_sparse(span(run), scores[i], own,
+                                                     own.noise<int8_t>(panel.step[i]), dense_cost);
+      });
     };
-    // If the first few mostly decline, the others may as well share their dense pass.
-    const int probes = std::min(panel.count, 4);
-    team_.for_each(probes, try_query);
-    if (2 * std::count(done, done + probes, true) > probes)
-      team_.for_each(panel.count - probes, [&](int i) { try_query(probes + i); });
+    // A dense pass is cheap only when a whole panel shares it, so the first few queries vote.
+    const float shared_cost = budget(panel.queries[0]).shorts_serve_dense_sum() ? 0.9f : 1.4f;
+    constexpr int kVoters = 3;
+    if (!panel.few()) try_queries(kVoters, shared_cost + 100.f / run.count);
+    if (panel.few() || std::count(done, done + kVoters, true) > kVoters / 2)
+      try_queries(panel.count, panel.few() ? 6 : 3);
     Subset rest;
     for (int i = 0; i < panel.count; ++i)
       if (!done[i]) rest.add(attention + i);
@@ -163,8 +161,8 @@ class Refactor {
     std::fill_n(sums, subset.count * stride, 0.f);
     const Weights weights{scores.all, query_stride(run.count), 1};
     if (short_sum)
-      add_short_matrix(keys_.row<int16_t>(run.first), &keys_.shorts.step[run.first], run.count,
-                       width, weights, subset.count, sums, stride, team_);
+      add_short_matrix(keys_.shorts, run.first, run.count, width, weights, subset.count, sums,
+                       stride, team_);
     else
       add_matrix(keys_.row<float>(run.first), run.count, width, weights, subset.count, sums, stride,
                  team_);
@@ -185,19 +183,46 @@ class Refactor {
     return scores;
   }
 
-  // Scales the sums to unit length, and redoes in floats those that are too short to trust.
+  // Scales the sums to unit length. Those too short to trust are redone in floats, and the very
+  // shortest in doubles.
   void finish(Attention* attention, int count) const {
-    Subset again;
+    Subset again, shortest;
     for (Attention* a = attention; a < attention + count; ++a) {
-      const double length = settle(*a);
-      if (screen_ && budget(*a->query).too_short(float(length / a->softmax.total))) {
-        *a = start(*a->query, a->softmax.sum);
+      const float length = float(settle(*a) / a->softmax.total);
+      const float least = keys_.has_bytes ? budget(*a->query).shortest_sum() : 0;
+      if (length < 0.05f * least)
+        shortest.add(a);
+      else if (screen_ && !(length > least))
         again.add(a);
-      }
     }
-    if (again.count == 0) return;
-    for_spans([&](Run run) { add_dense(again, run, false); });
+    for (int i = 0; i < again.count; ++i)
+      *again.members[i] = start(*again.members[i]->query, again.members[i]->softmax.sum);
+    if (again.count) for_spans([&](Run run) { add_dense(again, run, false); });
     for (int i = 0; i < again.count; ++i) settle(*again.members[i]);
+    team_.for_each(shortest.count, [&](int i) {
+      sum_in_doubles(shortest.members[i]->query->row, shortest.members[i]->softmax.sum);
+      settle(*shortest.members[i]);
+    });
+  }
+
+  void sum_in_doubles(const float* query, float* out) const {
+    const int width = keys_.width;
+    std::vector<double> sum(width);
+    double peak = -kInfinity;
+    for (int64_t j = 0; j < keys_.count; ++j) {
+      const float* key = keys_.row<float>(j);
+      double score = 0;
+#pragma omp simd reduction(+ : score)
+      for (int d = 0; d < width; ++d) score += double(query[d]) * key[d];
+      if (score > peak) {
+        const double factor = j ? std::exp(tau_ * (peak - score)) : 0;
+        for (double& x : sum) x *= factor;
+        peak = score;
+      }
+      const double weight = std::exp(tau_ * (score - peak));
+      for (int d = 0; d < width; ++d) sum[d] += weight * key[d];
+    }
+    std::copy(sum.begin(), sum.end(), out);
   }
 
   // Turns the sum into z, and returns the length it had.

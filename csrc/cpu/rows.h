@@ -14,12 +14,15 @@
 // Byte products need one unsigned side, so queries are raised by these. See products.h.
 constexpr int kPlainRaise = 64, kWinogradRaise = 128;
 
+// The most steps that a row of shorts is long, so that products stay under 2^31.
+constexpr float kShortLength = 46200;
+
 // Rounds a row to integers and returns their step. One bit is left free, for the sums of
-// Winograd's form, and two short rows' product stays under 2^31.
+// Winograd's form.
 template <class T>
 float encode(const float* row, int width, float length, float widen, T* out) {
   const float peak = fold_max(width, [&](int64_t i) { return abs(load(row + i)); });
-  const float least = kIsByte<T> ? peak / 63 : std::max(peak / 16383, length / 46200);
+  const float least = kIsByte<T> ? peak / 63 : std::max(peak / 16383, length / kShortLength);
   const float step = std::max(least * widen, 1e-30f), inverse = 1 / step;
   for (int i = 0; i < width; i += kLanes) store(out + i, round_to_ints(load(row + i) * inverse));
   return step;
@@ -43,11 +46,14 @@ struct Code {
   Buffer<T> data;
   Buffer<float> step;
   Buffer<uint32_t> plain_excess, winograd_excess;  // what each form adds to a row's products
+  Buffer<T> peak;                                  // each row's largest magnitude
   float max_step = 0, rms_step = 0;
+  int max_entry = 0;
 
   void reserve(int64_t count, int width) {
     data.reserve(count * width);
     step.reserve(count);
+    peak.reserve(count);
     plain_excess.reserve(count);
     winograd_excess.reserve(count);
   }
@@ -57,6 +63,9 @@ struct Code {
     const float jitter = float(uint32_t(j) * 0x9e3779b9u >> 8) * 0x1p-24f;
     T* row = data.data() + j * width;
     step[j] = encode(centred, width, length, 1 + jitter * (kIsByte<T> ? 0.12f : 0.02f), row);
+    T most = 0;
+    for (int i = 0; i < width; ++i) most = std::max<T>(most, std::abs(row[i]));
+    peak[j] = most;
     int32_t first = 0, second = 0;
     if constexpr (kIsByte<T>)
       for (int i = 0; i < width / 2; ++i) first += row[i], second += row[i + width / 2];
@@ -67,6 +76,7 @@ struct Code {
   void summarize(int64_t count) {
     double squares = 0;
     max_step = 0;
+    max_entry = std::max<int>(1, *std::max_element(peak.data(), peak.data() + count));
     for (int64_t j = 0; j < count; ++j) {
       max_step = std::max(max_step, step[j]);
       squares += double(step[j]) * step[j];

@@ -106,15 +106,17 @@ inline void add_matrix(const float* matrix, int count, int width, Weights weight
   });
 }
 
-// Rounds `n` weights to T, and returns their unit. The
-// rounding is random, so unbiased, and leaves room for sums of products in 32 bits.
+// Rounds `n` weights to T and returns their unit, leaving room in 32 bits for their products with
+// entries up to `max_entry`. Small weights round at random, so that many of them are not biased.
 template <class T, class DitherAt>
-float round_weights(const float* weights, int n, DitherAt dither_at, T* out) {
-  const float most = largest(weights, n);
-  const float unit = std::max(
-      kIsByte<T> ? most / 254 : std::max(most / 32766, sum_of(weights, n) / (131000 - n)), 1e-37f);
-  for (int i = 0; i < n; i += kLanes)
-    store(out + i, round_to_ints(floor(fma(load(weights + i), splat(1 / unit), dither_at(i)))));
+float round_weights(const float* weights, int n, int max_entry, DitherAt dither_at, T* out) {
+  const float most = largest(weights, n), room = 2.14e9f / max_entry - n;
+  const float unit =
+      std::max(kIsByte<T> ? most / 254 : std::max(most / 32766, sum_of(weights, n) / room), 1e-37f);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats units = load(weights + i) * (1 / unit);
+    store(out + i, round_to_ints(floor(units + (units < 256 ? dither_at(i) : splat(0.5f)))));
+  }
   return unit;
 }
 
@@ -146,9 +148,11 @@ void add_short_tile(const Ints* strip, int pairs, const int16_t* weights, int we
 
 // add_matrix for rows of shorts, each with a step, and weights that are contiguous, not negative,
 // and zero from `count` to the end of its vector.
-inline void add_short_matrix(const int16_t* matrix, const float* steps, int count, int width,
+inline void add_short_matrix(const Code<int16_t>& code, int64_t first_row, int count, int width,
                              Weights weights, int queries, float* sums, int64_t stride, Team team) {
-  constexpr int kChunk = 128;
+  constexpr int kChunk = 64;  // a longer sum would need coarser weights
+  const int16_t* matrix = &code.data[first_row * width];
+  const float* steps = &code.step[first_row];
   team = team.sized_for(int64_t(count) * width * queries);
   team.for_ranges(width, kStrip, [&](int first, int last) {
     Ints strip[kChunk / 2 * kSumVectors];
@@ -162,7 +166,8 @@ inline void add_short_matrix(const int16_t* matrix, const float* steps, int coun
         const float* own = weights.data + q * weights.query_stride + j;
         for (int i = 0; i < kChunk; i += 16) __builtin_prefetch(own + kChunk + i);
         for (int i = 0; i < n; i += kLanes) store(scaled + i, load(own + i) * load(step + i));
-        units[q] = round_weights(scaled, n, [&](int i) { return load(dithers + i); }, rounded[q]);
+        units[q] = round_weights(
+            scaled, n, code.max_entry, [&](int i) { return load(dithers + i); }, rounded[q]);
       }
       const int16_t* ahead = matrix + int64_t(j + kChunk) * width;
       for (int column = first; column < last; column += kStrip) {
