@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+from tests.support import ROOT, small
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES
+}
+
+
+@pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = small()
+    scope = {
+        "text_features": data.text,
+        "train_features": data.support,
+        "train_labels": data.support_labels,
+        "test_features": data.query,
+        "test_labels": data.query_labels,
+    }
+    given = len(scope)
+    for block in EXAMPLES[name]:
+        exec(block, scope)
+    assert len(scope) > given + 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
