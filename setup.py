@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -29,6 +31,20 @@ def cpu_module(name: str, flags: list[str]) -> Extension:
     )
 
 
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    return (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+
+
+def cuda_targets(nvcc: str) -> list[str]:
+    """Machine code for sm_75 and each newer generation that nvcc knows, and PTX for later ones."""
+    listed = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True).stdout
+    known = {int(number) for number in re.findall(r"sm_(\d+)", listed)}
+    numbers = sorted({75} | {number for number in known if number > 75 and number % 10 == 0})
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    return [*targets, f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"]
+
+
 class NinjaBuild(build_ext):
     """Compiles each module from its one source file, in parallel. A failure skips that module."""
 
@@ -49,13 +65,13 @@ class NinjaBuild(build_ext):
 
     @staticmethod
     def compile_command(extension: Extension) -> list[str]:
-        return [
-            *shlex.split(os.environ.get("CXX", "c++")),
-            *["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden"],
-            *["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")],
-            *extension.extra_compile_args,
-            *shlex.split(os.environ.get("CXXFLAGS", "")),
-        ]
+        common = ["-std=c++17", "-shared", *extension.extra_compile_args]
+        common += ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+        host = ["-fPIC", "-fvisibility=hidden"]
+        if extension.sources[0].endswith(".cu"):
+            return [nvcc, *common, "--cudart=static", f"-Xcompiler={','.join(host)}"]
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        return [*compiler, *common, *host, *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
 extensions = []
@@ -65,5 +81,14 @@ if sys.platform == "linux" and platform.machine() == "x86_64":
         cpu_module("avx2", KERNEL + AVX2),
         cpu_module("avx512", KERNEL + AVX512),
     ]
+if sys.platform == "linux" and (nvcc := find_nvcc()):
+    extensions.append(
+        Extension(
+            "pointtfa_fast._cuda_kmeans",
+            ["csrc/cuda/bindings.cu"],
+            extra_compile_args=["-O3", *cuda_targets(nvcc)],
+            optional=True,
+        )
+    )
 
 setup(ext_modules=extensions, cmdclass={"build_ext": NinjaBuild})

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bench.workloads import Case
 
 OURS = "pointtfa_fast"
@@ -41,6 +43,14 @@ def peak_megabytes(function: Callable[[], Any]) -> float | None:
     with ThreadPoolExecutor(1) as thread:
         thread.submit(function).result()
     return (_kilobytes("VmHWM") - before) / 1024
+
+
+def gpu_megabytes(function: Callable[[], Any]) -> float:
+    """The same for the current GPU."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def measure(

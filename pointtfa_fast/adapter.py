@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -174,6 +175,11 @@ class Adapter(torch.nn.Module):
         """The name of the back end that serves the fitted cache."""
         return self._ready().backend.name
 
+    @property
+    def error_bound(self) -> float:
+        """The most that a row of logits may be off, as a share of its scale, as it is now set."""
+        return self._ready().rank.error_bound(self.settings.formula, self.precision)
+
     def extra_repr(self) -> str:
         shown = dataclasses.asdict(self.settings)
         if self.keys is not None:
@@ -244,7 +250,11 @@ class Adapter(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Adapter":
         super()._apply(fn, recurse)
         if self._engine is not None and not self._engine.is_current(self._buffers):
-            self._engine = None  # frees the packed copy on the device that was left
+            self._engine = None
+            # Packing waits for the GPU, which a call must not. A refusal is left for the call.
+            if self.keys is not None and self.keys.is_cuda:
+                with suppress(ValueError):
+                    self._ready()
         return self
 
     def __getstate__(self) -> dict[str, Any]:

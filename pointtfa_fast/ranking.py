@@ -28,6 +28,9 @@ class Ranker:
         growth = max(1, beta / 10) * max(1, tau / 100) if formula.refactor else max(1, beta / 100)
         return growth * 10 if self.packed.cache.signed else growth
 
+    def error_bound(self, formula: Formula, precision: str) -> float:
+        return max(self.packed.error_bound(precision), FLOAT32_BOUND * self.float32_growth(formula))
+
     def __call__(
         self,
         queries: Tensor,
@@ -60,7 +63,7 @@ class Ranker:
         # lead below which either label is right.
         fine_margin = 2 * FLOAT32_BOUND * growth if growth > 1 else 0.0
         coarse = packed.error_bound(precision) > FLOAT32_BOUND
-        margin = max(2 * packed.error_bound(precision), fine_margin) if coarse else fine_margin
+        margin = 2 * self.error_bound(formula, precision) if coarse else fine_margin
         result = packed.rank(rows, formula, precision, margin, targets)
         if not result.doubtful:
             return result

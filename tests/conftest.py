@@ -1,5 +1,6 @@
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -7,14 +8,15 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from pointtfa_fast import Adapter
-from pointtfa_fast.backends import BACKENDS, cpu
+from pointtfa_fast.backends import BACKENDS, cpu, gpu
+from pointtfa_fast.files import Embeddings
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=60,
+    max_examples=12 if gpu.interpreting() else 60,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
@@ -26,10 +28,16 @@ class Target:
 
     backend: str
     device: str = "cpu"
-    isa: str = ""
+    variant: str = ""  # an instruction set, or a form of attention
 
     def __str__(self):
-        return "-".join(filter(None, [self.backend, self.isa or self.device]))
+        return "-".join(
+            filter(None, [self.backend, self.device * (self.backend != "cpu"), self.variant])
+        )
+
+    @property
+    def interpreted(self):
+        return (self.backend, self.device) == ("triton", "cpu")
 
     def put(self, tensor):
         return tensor.to(self.device)
@@ -42,23 +50,51 @@ class Target:
         return adapter.fit(self.put(data.support), data.support_labels)
 
     def bound(self, precision="high"):
-        return 1e-4 if precision == "highest" else 1e-3
+        return 1e-4 if precision == "highest" else 5e-3 if self.backend == "triton" else 1e-3
+
+    def affordable(self, data, queries=5, support=700):
+        """The data or, for the slow interpreter, an even sample of it."""
+        if not self.interpreted:
+            return data
+        rows = slice(None, None, -(-len(data.support) // support))
+        own = slice(None, None, -(-len(data.query) // queries))
+        return Embeddings(
+            data.support[rows],
+            data.support_labels[rows],
+            data.query[own],
+            data.query_labels[own],
+            data.text,
+        )
 
 
-TARGETS = [*(Target("cpu", isa=isa) for isa in cpu.ISAS), Target("torch")]
-if torch.cuda.is_available():
-    TARGETS.append(Target("torch", "cuda"))
+# Triton decides whether to interpret when it is imported, so test_triton.py runs the suite again
+# in a process of its own.
+FORMS = ("one-pass", "two-pass")
+if gpu.interpreting():
+    TARGETS = [Target("triton", "cpu", form) for form in FORMS]
+else:
+    TARGETS = [*(Target("cpu", "cpu", isa) for isa in cpu.ISAS), Target("torch")]
+    if torch.cuda.is_available():
+        TARGETS += [Target("torch", "cuda"), *(Target("triton", "cuda", form) for form in FORMS)]
 
 
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request, monkeypatch):
-    """Every back end and instruction set that this machine can run."""
+    """Every back end, instruction set and form that this machine can run."""
     own = request.param
-    monkeypatch.setenv(cpu.ISA_VARIABLE, own.isa)
+    monkeypatch.setenv(cpu.ISA_VARIABLE, own.variant if own.backend == "cpu" else "")
     if reason := BACKENDS[own.backend].refusal(torch.device(own.device)):
         if "did not load" in reason and os.environ.get("POINTTFA_FAST_REQUIRE_NATIVE"):
             pytest.fail(reason)
         pytest.skip(reason)
+    if own.backend == "triton":
+        work = 2**62 if own.variant == "one-pass" else 0
+        tuning = replace(gpu.tuning_for(torch.device(own.device)), one_pass_work=work)
+        monkeypatch.setattr(gpu, "tuning_for", lambda device: tuning)
+    if own.interpreted:
+        if request.node.get_closest_marker("large"):
+            pytest.skip("too large for the interpreter")
+        import_module("tests.interpreter").prepare(monkeypatch, request)
     return own
 
 

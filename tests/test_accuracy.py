@@ -23,6 +23,7 @@ from tests.support import (
 
 
 def check(target, data, classes=None, **settings):
+    data = target.affordable(data)
     adapter = target.fit(data, num_classes=classes, **settings)
     terms = exact_terms(data, num_classes=classes, **settings)
     rows = long_sums(data, adapter.tau) if adapter.refactor else slice(None)
@@ -117,6 +118,7 @@ def test_extreme_geometry(target, case, tau):
         data = small(200, 30, support=data.support[:1].expand(200, -1))
     else:
         data = small(200, 30, query=data.support[:30])
+    data = target.affordable(data)
     logits = target.fit(data, tau=tau)(target.put(data.query))
     assert_within(logits, exact_terms(data, tau=tau), target.bound())
 
@@ -138,7 +140,7 @@ def test_dense_values(target, signed, queries):
 
 
 def test_from_cache_uses_keys_as_given(target):
-    data = small(300, 60, 128)
+    data = target.affordable(small(300, 60, 128))
     lengths = torch.linspace(0.5, 3, 300)[randn(300).argsort(), None]
     data = dataclasses.replace(data, support=data.support * lengths)
     values = torch.nn.functional.one_hot(data.support_labels).half()
@@ -158,7 +160,7 @@ def test_from_cache_uses_keys_as_given(target):
 @pytest.mark.parametrize("text", [False, True])
 def test_predict_settles_near_ties(target, text):
     """Each class has a twin whose logit differs by about as much as the fast kernels' error."""
-    data = hard("between", 150, 600, 64, 5, spread=1.0, text=text)
+    data = target.affordable(hard("between", 150, 600, 64, 5, spread=1.0, text=text), 40)
     twins = unit(data.support) + 1e-4 * randn(150, 64)
     data = dataclasses.replace(
         data,
@@ -171,7 +173,7 @@ def test_predict_settles_near_ties(target, text):
 
 @pytest.mark.parametrize("refactor", [False, True])
 def test_predict_where_every_logit_underflows(target, refactor):
-    data = hard("noise", 300, 80, 64, 12)
+    data = target.affordable(hard("noise", 300, 80, 64, 12), 16)
     settings = {"beta": 2000.0, "refactor": refactor, "tau": 10.0}
     adapter, query = target.fit(data, **settings), target.put(data.query)
     assert adapter(query).count_nonzero(dim=1).median() == 0
@@ -183,6 +185,7 @@ def test_predict_where_every_logit_underflows(target, refactor):
     assert (result.accuracy, result.top5) == (0, 1)
 
 
+@pytest.mark.large
 def test_any_thread_count_gives_the_same_bits(native_target, threads):
     data = generated.embeddings(20_000, 250, 512, 7, generated.SHAPES, text=True)
     query, found = native_target.put(data.query), []

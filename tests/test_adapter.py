@@ -11,11 +11,14 @@ import pytest
 import torch
 
 from pointtfa_fast import Adapter, selection
+from pointtfa_fast.backends import gpu
 from tests.support import assert_within, exact_terms, randn, small
 
-DATA = small(300, 100, 64, 12)
+QUERIES = 5 if gpu.interpreting() else 100
+DATA = small(300, QUERIES, 64, 12)
 
 
+@pytest.mark.large
 def test_evaluate(target):
     data = small(600, 400, 16, 30, with_text=False)
     kept = data.query_labels != 3
@@ -78,7 +81,7 @@ def test_no_stale_copy(target, change):
         "support_labels": adapter.key_labels,
         "text": adapter.text_weights,
     }
-    data = small(300, 100, 64, 12, **{name: x.cpu() for name, x in now.items()})
+    data = small(300, QUERIES, 64, 12, **{name: x.cpu() for name, x in now.items()})
     assert_within(adapter(query), exact_terms(data, as_given=True), target.bound())
     assert change == "double" or not torch.equal(adapter(query), target.fit(DATA)(query))
 
@@ -101,7 +104,9 @@ def test_buffers_that_do_not_fit_are_refused(name, value, message):
 
 @pytest.mark.parametrize("values", ["labels", "dense"])
 def test_copies(target, values):
-    data = DATA if values == "labels" else small(300, 100, 64, 12, support_labels=randn(300, 12))
+    data = (
+        DATA if values == "labels" else small(300, QUERIES, 64, 12, support_labels=randn(300, 12))
+    )
     adapter, query = target.fit(data, beta=4), target.put(DATA.query)
     logits = adapter(query)
     fresh, other = target.adapter(beta=4), target.fit(small(dim=20), beta=4)
@@ -174,6 +179,7 @@ def test_reduced_matmul_precision_is_ignored(target, request):
     assert_within(target.fit(DATA)(target.put(DATA.query)), exact_terms(DATA), target.bound())
 
 
+@pytest.mark.large  # the interpreter is not thread-safe
 def test_from_several_threads(target):
     adapter = target.fit(DATA)
     batches = [target.put(DATA.query[:count]) for count in (1, 100, 7, 64)] * 6

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench import generated
-from bench.measure import peak_megabytes
+from bench.measure import gpu_megabytes, peak_megabytes
 from pointtfa_fast import Adapter, backends, ops
 from pointtfa_fast.backends import cpu
 from tests.support import ROOT, randn, run_python, small
@@ -73,20 +73,28 @@ def test_importing_loads_neither_torch_nor_triton():
     assert run_python("-c", program).stderr == ""
 
 
-def assert_memory_below(function, limit):
+def assert_memory_below(target, function, limit):
+    if target.device == "cuda":
+        function()
+        assert gpu_megabytes(function) < 256
+        return
     if (megabytes := peak_megabytes(function)) is None:
         pytest.skip("peak memory cannot be measured here")
     assert megabytes < limit
 
 
+@pytest.mark.large
 def test_no_queries_by_keys_matrix(target, threads):
     threads(2)
     data = generated.embeddings(50_000, 3000, 32, 50)  # that matrix would take 572 MB
     adapter, query = target.fit(data), target.put(data.query)
-    assert_memory_below(lambda: adapter(query), 200 if target.backend == "torch" else 32)
+    assert_memory_below(target, lambda: adapter(query), 200 if target.backend == "torch" else 32)
 
 
+@pytest.mark.large
 def test_one_huge_class(target):
     features = target.put(randn(20_000, 128))  # 10 MB, but [rows, k, D] would take 625 MB
     labels = (torch.arange(20_000) < 10).long()
-    assert_memory_below(lambda: ops.class_kmeans(features, labels, 64, backend=target.backend), 150)
+    assert_memory_below(
+        target, lambda: ops.class_kmeans(features, labels, 64, backend=target.backend), 150
+    )

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from pointtfa_fast import Adapter, cli, files
+from pointtfa_fast.backends import portable
 from tests.support import run_python, small
 
 DATA = small(200, 150, 16, 8)
@@ -203,3 +204,17 @@ def test_demo(capsys):
     assert int(re.search(r"Full set +(\d+) of 2000", out)[1]) > 1600
     assert float(re.search(r"off by (\S+)", out)[1]) < 1e-3
     assert "speed-up" in out
+
+
+def test_doctor(capsys):
+    assert cli.main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"torch +ok.*logits within", out)
+    assert re.search(r"triton +unavailable: the data is on cpu", out)
+    assert "ok, the default" in out
+
+
+def test_doctor_catches_a_wrong_back_end(capsys, monkeypatch):
+    monkeypatch.setattr(portable.TorchPacked, "_refactor", lambda self, query, tau: query)
+    assert cli.main(["doctor"]) == 1
+    assert re.search(r"torch +FAILED", capsys.readouterr().out)

@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from pointtfa_fast import ops, reference
+from pointtfa_fast.backends import gpu
 from tests.support import assert_within, randn, small
 
 # Few queries run on the keys as they are, and many on a packed copy.
-sizes = pytest.mark.parametrize("queries", [0, 1, 30, 130])
+SOME, MANY = (3, 7) if gpu.interpreting() else (30, 130)
+sizes = pytest.mark.parametrize("queries", [0, 1, SOME, MANY])
 lengths = pytest.mark.parametrize("longest", [1, 3])
 
 
@@ -57,13 +59,15 @@ def test_num_classes_adds_empty_columns(target):
 
 @pytest.mark.parametrize("scale", [1e-20, 1e10])
 def test_keys_of_extreme_length(target, scale):
-    query, keys, _ = problem(130, 1)
+    query, keys, _ = problem(MANY, 1)
     query, keys = query / scale, keys * scale
     z = ops.refactor_query(target.put(query), target.put(keys), backend=target.backend).cpu()
-    assert (z - reference.refactor_query(query.double(), keys.double())).norm(dim=1).max() < 1e-3
+    assert (z - reference.refactor_query(query.double(), keys.double())).norm(
+        dim=1
+    ).max() < target.bound()
 
 
-@pytest.mark.parametrize("queries", [1, 30, 130])
+@pytest.mark.parametrize("queries", [1, SOME, MANY])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("where", ["query", "keys"])
 @pytest.mark.parametrize("op", ["refactor_query", "cache_logits"])
@@ -72,7 +76,7 @@ def test_rows_that_are_not_finite(target, queries, bad, where, op):
     row = queries - 1 if where == "query" else 77
     {"query": query, "keys": keys}[where][row, 5] = bad
     arguments = [target.put(query), target.put(keys)] + [labels] * (op == "cache_logits")
-    if target.device == "cpu":
+    if target.device == "cpu" or (target.backend, where) == ("triton", "keys"):
         with pytest.raises(ValueError, match=f"{where} row {row} holds"):
             getattr(ops, op)(*arguments, backend=target.backend)
     else:

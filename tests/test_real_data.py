@@ -1,6 +1,7 @@
 """The contract and the authors' counts on real embeddings. POINTTFA_FAST_DATA names the folder."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -31,6 +32,19 @@ def near_ties(terms):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_a_slice(target, real_data, name):
+    """What the interpreter can afford; other back ends take a shorter batch."""
+    data = workloads.dataset(path_of(real_data, name))
+    data = target.affordable(
+        replace(data, query=data.query[::20], query_labels=data.query_labels[::20]), 24, 2000
+    )
+    adapter, query, terms = target.fit(data), target.put(data.query), exact_terms(data)
+    assert_within(adapter(query), terms, target.bound())
+    assert_labels_match(adapter.predict(query), terms)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("refactor", [True, False])
 def test_full_cache(target, real_data, name, refactor):
     data = workloads.dataset(path_of(real_data, name))
@@ -44,6 +58,7 @@ def test_full_cache(target, real_data, name, refactor):
         assert_within(adapter(query), terms, target.bound(adapter.precision))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", NAMES)
 def test_one_centroid(target, real_data, name):
     data = workloads.dataset(path_of(real_data, name))
@@ -57,6 +72,7 @@ def scikit_learn_inertia(path):
     return peers.inertia(*rows, *peers.KMEANS_PEERS["scikit-learn"](*rows, 16))
 
 
+@pytest.mark.large
 def test_inertia_is_near_scikit_learns(target, real_data):
     path = path_of(real_data, "modelnet40")
     features, labels = workloads.class_rows(path)

@@ -6,9 +6,12 @@ import torch
 
 from pointtfa_fast.backends.base import Backend
 from pointtfa_fast.backends.cpu import CpuBackend
+from pointtfa_fast.backends.gpu import TritonBackend
 from pointtfa_fast.backends.portable import TorchBackend
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CpuBackend(), TorchBackend())}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (CpuBackend(), TritonBackend(), TorchBackend())
+}
 """In order of preference. The last runs anywhere."""
 
 _warned: set[str] = set()

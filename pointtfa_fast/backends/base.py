@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from pointtfa_fast.draws import MAX_ITERATIONS, SETTLED_ROWS
 from pointtfa_fast.settings import Formula
 
 HIGH_BOUND = 1e-3
@@ -110,6 +111,15 @@ class Clustering:
     def trials(self) -> int:
         """0 where the starting rows are given."""
         return int(self.draws.shape[2]) if self.draws.ndim == 3 else 0
+
+    def native_arguments(self, draws: int, centroids: Tensor) -> tuple[int, ...]:
+        """What both native modules' kmeans take first. `draws` is an address on their device."""
+        return (
+            *(self.features.data_ptr(), self.scales.data_ptr(), self.features.shape[1]),
+            *(self.order.data_ptr(), self.starts.ctypes.data, self.sizes.ctypes.data),
+            *(len(self.sizes), self.k, self.trials, draws, MAX_ITERATIONS, SETTLED_ROWS),
+            centroids.data_ptr(),
+        )
 
 
 class Backend(ABC):

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pointtfa_fast import draws
 from pointtfa_fast.backends.base import HIGH_BOUND, Backend, Cache, Clustering, Packed, Ranking
 from pointtfa_fast.settings import Formula
 
@@ -144,19 +143,7 @@ class CpuBackend(Backend):
         dim = job.features.shape[1]
         centroids = job.features.new_empty((len(job.sizes), job.k, dim))
         self.kernels.module.kmeans(
-            job.features.data_ptr(),
-            job.scales.data_ptr(),
-            dim,
-            job.order.data_ptr(),
-            job.starts.ctypes.data,
-            job.sizes.ctypes.data,
-            len(job.sizes),
-            job.k,
-            job.trials,
-            job.draws.ctypes.data,
-            draws.MAX_ITERATIONS,
-            draws.SETTLED_ROWS,
-            centroids.data_ptr(),
+            *job.native_arguments(job.draws.ctypes.data, centroids),
             self.kernels.winograd,
             torch.get_num_threads(),
         )

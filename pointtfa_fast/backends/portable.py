@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pointtfa_fast.backends import portable_kmeans
-from pointtfa_fast.backends.base import Backend, Cache, Clustering, Packed, Ranking
+from pointtfa_fast.backends.base import Backend, Cache, Clustering, Packed
+from pointtfa_fast.backends.blockwise import BlockwisePacked
 from pointtfa_fast.settings import Formula
 
 BLOCK_ELEMENTS = 2**22
@@ -31,76 +32,40 @@ def no_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if known else nullcontext()
 
 
-def rank_logits(
-    logits: Tensor, scales: Tensor, excluded: Tensor | None, margin: float, targets: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The fields of a Ranking, with the doubtful rows as a mask. Overwrites `logits`."""
-    if excluded is not None:
-        logits.masked_fill_(excluded, -math.inf)
-    best, labels = logits.max(dim=1)
-    rivals = (logits >= (best - margin * scales)[:, None]).sum(dim=1)
-    doubtful = (rivals != 1) | ~scales.isfinite()
-    if targets is None:
-        return labels, None, doubtful
-    own = logits.gather(1, targets[:, None])
-    earlier = torch.arange(logits.shape[1], device=logits.device) < targets[:, None]
-    places = ((logits > own) | ((logits == own) & earlier)).sum(dim=1)
-    return labels, places, doubtful | (own[:, 0] == 0)
-
-
 def _unit(rows: Tensor) -> Tensor:
     """NaN for a zero row. Dividing by the largest entry first keeps the squares in range."""
     rows = rows / rows.abs().amax(dim=1, keepdim=True)
     return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True)
 
 
-class TorchPacked(Packed):
+class TorchPacked(BlockwisePacked):
     """Packs nothing. Blocks of keys are brought to the queries' device as they are needed."""
 
-    def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
-        z = torch.empty_like(query)
-        with no_autocast(query.device):
-            for rows, block in self._query_blocks(query, formula, precision):
-                z[rows] = self._refactor(block, formula.tau)
-        return z, self._suspect(z)
+    def _block_size(self, formula: Formula, precision: str) -> int:
+        widest = max(self.cache.num_classes, self.cache.keys.shape[1])
+        return min(BLOCK_QUERIES, BLOCK_ELEMENTS // widest)
 
-    def logits(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
-        out = query.new_empty((len(query), self.cache.num_classes))
-        with no_autocast(query.device):
-            for rows, block in self._query_blocks(query, formula, precision):
-                out[rows] = self._logits(block, formula, relative=False)[0]
-        return out, self._suspect(out)
+    def _context(self, device: torch.device) -> AbstractContextManager[object]:
+        return no_autocast(device)
 
-    def rank(
-        self, query: Tensor, formula: Formula, precision: str, margin: float, targets: Tensor | None
-    ) -> Ranking:
-        labels = query.new_empty(len(query), dtype=torch.int64)
-        places = None if targets is None else torch.empty_like(labels)
-        doubtful = torch.empty_like(labels, dtype=torch.bool)
-        excluded = None if self.cache.excluded is None else self.cache.excluded.to(query.device)
-        with no_autocast(query.device):
-            for rows, block in self._query_blocks(query, formula, precision):
-                logits, scales = self._logits(block, formula, relative=self.cache.text is None)
-                labels[rows], own_places, doubtful[rows] = rank_logits(
-                    logits, scales, excluded, margin, None if targets is None else targets[rows]
-                )
-                if places is not None and own_places is not None:
-                    places[rows] = own_places
-        return Ranking(labels, places, doubtful.nonzero()[:, 0].tolist())
+    def _ranking_dtype(self, device: torch.device, precision: str) -> torch.dtype:
+        return working_dtype(device, precision)
+
+    def _refactor_block(self, query: Tensor, formula: Formula, precision: str, out: Tensor) -> None:
+        out.copy_(self._refactor(self._rows(query, formula, precision), formula.tau))
+
+    def _logits_block(
+        self, query: Tensor, formula: Formula, precision: str, out: Tensor, ranking: bool
+    ) -> Tensor:
+        relative = ranking and self.cache.text is None
+        logits, scales = self._logits(self._rows(query, formula, precision), formula, relative)
+        out.copy_(logits)
+        return scales
 
     @staticmethod
-    def _suspect(result: Tensor) -> bool:
-        return result.device.type == "cpu" and not bool(result.sum().isfinite())
-
-    def _query_blocks(
-        self, query: Tensor, formula: Formula, precision: str
-    ) -> Iterator[tuple[slice, Tensor]]:
-        widest = max(self.cache.num_classes, query.shape[1])
-        size = max(1, min(BLOCK_QUERIES, BLOCK_ELEMENTS // widest))
-        for first in range(0, len(query), size):
-            rows = slice(first, first + size)
-            block = query[rows].to(working_dtype(query.device, precision))
-            yield rows, _unit(block) if formula.normalize else block
+    def _rows(query: Tensor, formula: Formula, precision: str) -> Tensor:
+        query = query.to(working_dtype(query.device, precision))
+        return _unit(query) if formula.normalize else query
 
     def _weights(
         self, query: Tensor, gain: float

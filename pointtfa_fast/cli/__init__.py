@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         return own
 
     command("demo", "demo", "Classify generated point clouds, with no download.")
+    command("doctor", "doctor", "Say which back ends work here, and why the others do not.")
     _add_eval(command("eval", "evaluate", "Report the accuracy on saved embeddings."))
     return parser
 

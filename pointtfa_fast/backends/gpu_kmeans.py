@@ -1,0 +1,47 @@
+"""K-means on CUDA tensors: the extension in csrc/cuda where it runs, and torch otherwise."""
+
+from functools import cache
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from pointtfa_fast.backends.base import Clustering
+from pointtfa_fast.backends.portable import TorchBackend
+
+MODULE = "pointtfa_fast._cuda_kmeans"
+
+
+@cache
+def refusal(device: torch.device) -> str | None:
+    """Why the extension cannot run on the device, or None if it can."""
+    try:
+        module = import_module(MODULE)
+    except ImportError:
+        return "it was not built; put CUDA's nvcc on the PATH and reinstall pointtfa_fast"
+    if device.type != "cuda":
+        return "it is built, but the data is not on a CUDA device"
+    with torch.cuda.device(device):
+        return module.refusal(torch.cuda.current_device()) or None
+
+
+def cluster(job: Clustering) -> Tensor:
+    device, dim = job.features.device, job.features.shape[1]
+    if refusal(device):
+        return TorchBackend().kmeans(job)
+    centroids = job.features.new_empty((len(job.sizes), job.k, dim))
+    numbers = torch.from_numpy(job.draws).to(device)
+    scratch: list[Tensor] = []  # torch reuses these only after the work queued on their stream
+
+    def allocate(size: int) -> int:
+        scratch.append(job.features.new_empty(size, dtype=torch.uint8))
+        return scratch[-1].data_ptr()
+
+    with torch.cuda.device(device):
+        import_module(MODULE).kmeans(
+            *job.native_arguments(numbers.data_ptr(), centroids),
+            torch.cuda.current_device(),
+            torch.cuda.current_stream().cuda_stream,
+            allocate,
+        )
+    return centroids

@@ -1,0 +1,66 @@
+"""Makes Triton's interpreter a stricter stand-in for a GPU."""
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from pointtfa_fast.backends import gpu_launch, gpu_packed
+from pointtfa_fast.triton_kernels import configs
+
+FENCE = 4096  # elements
+
+
+def _fenced(tensor):
+    """A copy between two runs of NaN or, for integers, of an index that is far out of range."""
+    assert tensor.is_contiguous()
+    filler = torch.nan if tensor.is_floating_point() else -(2**30)
+    whole = tensor.new_full((tensor.numel() + 2 * FENCE,), filler)
+    inner = whole[FENCE:-FENCE].view(tensor.shape).copy_(tensor)
+    return whole, inner
+
+
+def _bits(tensor):
+    return tensor.flatten().view(torch.uint8)
+
+
+def prepare(monkeypatch, request):
+    launch, launched = gpu_launch.launch, []
+
+    def fenced_launch(kernel, grid, *arguments, **constants):
+        launched.append(kernel.fn.__name__)
+        tensors = {id(x): x for x in arguments if isinstance(x, torch.Tensor)}
+        copies = {key: _fenced(x) for key, x in tensors.items()}
+        fences = {key: whole[:FENCE].clone() for key, (whole, _) in copies.items()}
+        with np.errstate(all="ignore"):
+            launch(
+                kernel,
+                grid,
+                *(copies[id(x)][1] if id(x) in copies else x for x in arguments),
+                **constants,
+            )
+        for key, (whole, inner) in copies.items():
+            for side in (whole[:FENCE], whole[-FENCE:]):
+                assert torch.equal(_bits(side), _bits(fences[key])), "a kernel wrote past a tensor"
+            if not torch.equal(_bits(inner), _bits(tensors[key])):
+                tensors[key].copy_(inner)
+
+    fenced_launch.launched = launched
+    monkeypatch.setattr(gpu_launch, "launch", fenced_launch)
+
+    # In this mode torch fills fresh tensors with NaN.
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+
+    # Small batches then reach the wide tiles too, and small caches several slabs.
+    monkeypatch.setattr(configs, "FEW_QUERIES", 4)
+    monkeypatch.setattr(gpu_packed, "FEW_QUERIES", 4)
+    monkeypatch.setattr(gpu_launch, "SLAB_TILES", 4)
+
+    # Triton 3.6 turns a run-time loop bound into an int in a way that NumPy 2.4 refuses.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_index)

@@ -1,0 +1,1 @@
+"""The Triton kernels, one a file, and their launch configurations."""
