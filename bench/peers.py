@@ -22,7 +22,7 @@ Function = Callable[[Tensor], Tensor]
 
 
 def _authors_formula(p: Problem, step: str, attend: Function) -> Function:
-    values = F.one_hot(p.labels, p.classes).float()
+    values = p.keys.new_zeros((len(p.keys), p.classes)).scatter_(1, p.labels[:, None], 1)
 
     def refactor(query: Tensor) -> Tensor:
         return F.normalize(attend(query), dim=-1)

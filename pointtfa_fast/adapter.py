@@ -140,11 +140,8 @@ class Adapter(torch.nn.Module):
         """Float32 logits [..., C] for queries [..., D]."""
         engine, settings = self._ready(), self.settings
         queries = checks.queries("queries", queries, engine.cache.keys)
-        rows = checks.float_rows(queries, rescale=True)
-        logits, suspect = engine.packed.logits(rows, settings.formula, settings.precision)
-        if suspect:
-            checks.refuse_bad_rows("queries", rows)
-            checks.refuse_overflow(logits, settings.beta)
+        rows = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
+        logits = engine.logits(rows, settings.formula, settings.precision)
         return logits if queries.ndim == 2 else logits.view(*queries.shape[:-1], logits.shape[1])
 
     def predict(self, queries: Array, *, progress: bool = False) -> Tensor:

@@ -9,7 +9,10 @@ from torch import Tensor
 from pointtfa_fast import backends, checks
 from pointtfa_fast.backends.base import Cache
 from pointtfa_fast.ranking import Ranker
-from pointtfa_fast.settings import Settings
+from pointtfa_fast.settings import Formula, Settings
+
+COPY_ELEMENTS = 2**22
+"""Queries that need converting are converted this much at a time."""
 
 
 class State(NamedTuple):
@@ -74,6 +77,24 @@ class Engine:
             (name, tensor, None if tensor is None else tensor._version)
             for name, tensor in self.state._asdict().items()
         ]
+
+    def logits(self, queries: Tensor, formula: Formula, precision: str, first: int = 0) -> Tensor:
+        """For [Q, D] queries of any dtype, numbered from `first`."""
+        if queries.numel() > COPY_ELEMENTS and not (
+            queries.dtype is torch.float32 and queries.is_contiguous()
+        ):
+            out = self.cache.keys.new_empty((len(queries), self.cache.num_classes))
+            size = COPY_ELEMENTS // queries.shape[1]
+            for start in range(0, len(queries), size):
+                block = slice(start, start + size)
+                out[block] = self.logits(queries[block], formula, precision, start)
+            return out
+        rows = checks.float_rows(queries, rescale=True)
+        logits, suspect = self.packed.logits(rows, formula, precision)
+        if suspect:
+            checks.refuse_bad_rows("queries", rows, first=first)
+            checks.refuse_overflow(logits, formula.beta)
+        return logits
 
     def is_current(self, buffers: Mapping[str, Tensor | None]) -> bool:
         for name, tensor, version in self._stamps:

@@ -65,7 +65,7 @@ class Compiler:
         self.chip, self.seen, self.slot, self.only = chip, set(), None, None
 
     def __call__(self, kernel, grid, *arguments, **constants):
-        assert 0 < min(grid)
+        assert min(grid) > 0
         assert max(grid[1:], default=1) <= 65_535
         name = kernel.fn.__name__
         if self.only not in (None, name):

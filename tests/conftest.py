@@ -11,12 +11,13 @@ from pointtfa_fast import Adapter
 from pointtfa_fast.backends import BACKENDS, cpu, gpu
 from pointtfa_fast.files import Embeddings
 
+# Triton is slow to interpret, and compiles anew for each width.
 settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=12 if gpu.interpreting() else 60,
+    max_examples=12 if gpu.interpreting() or torch.cuda.is_available() else 60,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")

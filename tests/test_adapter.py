@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from pointtfa_fast import Adapter, selection
+from pointtfa_fast import Adapter, engine, selection
 from pointtfa_fast.backends import gpu
 from tests.support import assert_within, exact_terms, randn, small
 
@@ -49,6 +49,16 @@ def test_batches_join_up():
         adapter.evaluate(query, labels).correct
         == 300 * adapter.evaluate(query[:100], labels[:100]).correct
     )
+
+
+def test_queries_are_converted_a_block_at_a_time(monkeypatch):
+    adapter, query = Adapter().fit(DATA.support, DATA.support_labels), DATA.query.half()
+    whole = adapter(query)
+    monkeypatch.setattr(engine, "COPY_ELEMENTS", 30 * 64)
+    torch.testing.assert_close(adapter(query), whole, rtol=2e-3, atol=1e-3)
+    query[77] = 0
+    with pytest.raises(ValueError, match="queries row 77 is all zero"):
+        adapter(query)
 
 
 def test_settings_take_effect_after_fit(target):

@@ -73,11 +73,14 @@ def label_logits(
         )
         top = tl.maximum(peak, tl.ceil(tl.max(scores, axis=1)) - 2 * WEIGHT_BITS)
         one_hot = tl.load(labels + key_rows, mask=key_valid, other=-1)[:, None] == classes[None, :]
-        total = multiply_add(
+        own = multiply_add(
             tl.exp2(scores - top[:, None]).to(keys.dtype.element_ty),
             tl.where(one_hot, 1.0, 0.0).to(keys.dtype.element_ty),
-            total * tl.exp2(peak - top)[:, None],
+            tl.zeros_like(total),
         )
+        # Tensor cores truncate, so a long sum kept in them would drift low. A plain addition
+        # would be folded back into the product.
+        total = tl.fma(total, tl.broadcast_to(tl.exp2(peak - top)[:, None], total.shape), own)
         peak = top
 
     if sums is None:

@@ -40,8 +40,12 @@ def settle_weights(
     stride: tl.tensor,
     tiles: tl.tensor,
     gain: tl.tensor,
-    key_radius: tl.tensor,
-    allowed_share: tl.tensor,  # of the mass, for a query at the keys' usual radius
+    usual_radius: tl.tensor,  # from here on, the fields of Noise in gpu_halves.py
+    widest_radius: tl.tensor,
+    score_noise: tl.tensor,
+    weight_noise: tl.tensor,
+    sharpness: tl.tensor,
+    allowed_error: tl.tensor,
     D: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -72,8 +76,15 @@ def settle_weights(
         total = tl.zeros_like(q)
         if later:
             total = tl.load(heavy_sums + row * D + columns, mask=inside, other=0.0) * decay
+        # Noisy scores misplace about noise * share of the weight. At worst, with attention split
+        # between two classes, the logits then move by `response` times as much. A query attends
+        # to keys that lie about as far from the centre as it does.
+        radius = tl.load(radii + row)
+        key_radius = tl.maximum(usual_radius, tl.minimum(radius, widest_radius))
+        noise = score_noise * radius * key_radius + weight_noise
+        response = (sharpness * key_radius + 1) * key_radius
         # Each slab may spend on its own mass and on its part of the earlier slabs'.
-        share = allowed_share / tl.maximum(tl.load(radii + row) / key_radius, 1.0)
+        share = allowed_error / (noise * response * tl.minimum(stride, 2))
         level = _level(own_masses, share * (mass + earlier_mass / stride))
         light_mass = tl.sum(tl.where(own_masses > level, 0.0, own_masses))
         places = tl.arange(0, BLOCK_S)

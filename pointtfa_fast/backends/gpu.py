@@ -27,7 +27,7 @@ def chip_of(device: torch.device) -> Chip:
     found = torch.cuda.get_device_properties(device)
     return Chip(
         10 * found.major + found.minor,
-        found.shared_memory_per_block_optin,
+        found.shared_memory_per_block_optin,  # type: ignore[attr-defined, unused-ignore]
         found.multi_processor_count,
     )
 

@@ -1,5 +1,6 @@
 """K-means on CUDA tensors: the extension in csrc/cuda where it runs, and torch otherwise."""
 
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -10,6 +11,8 @@ from pointtfa_fast.backends.base import Clustering
 from pointtfa_fast.backends.portable import TorchBackend
 
 MODULE = "pointtfa_fast._cuda_kmeans"
+BATCH_ELEMENTS = 2**23
+"""The most that the centroids of one launch hold. Their sums take twice the room."""
 
 
 @cache
@@ -26,9 +29,18 @@ def refusal(device: torch.device) -> str | None:
 
 
 def cluster(job: Clustering) -> Tensor:
-    device, dim = job.features.device, job.features.shape[1]
-    if refusal(device):
+    if refusal(job.features.device):
         return TorchBackend().kmeans(job)
+    size = max(1, BATCH_ELEMENTS // (job.k * job.features.shape[1]))
+    batches = (slice(first, first + size) for first in range(0, len(job.sizes), size))
+    jobs = (
+        replace(job, starts=job.starts[b], sizes=job.sizes[b], draws=job.draws[b]) for b in batches
+    )
+    return torch.cat([_cluster_batch(own) for own in jobs])
+
+
+def _cluster_batch(job: Clustering) -> Tensor:
+    device, dim = job.features.device, job.features.shape[1]
     centroids = job.features.new_empty((len(job.sizes), job.k, dim))
     numbers = torch.from_numpy(job.draws).to(device)
     scratch: list[Tensor] = []  # torch reuses these only after the work queued on their stream

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pointtfa_fast.backends.gpu_halves import Halves
+from pointtfa_fast.backends.gpu_halves import Halves, Noise
 from pointtfa_fast.triton_kernels.attend import attend
 from pointtfa_fast.triton_kernels.configs import TILE_KEYS, Tuning
 from pointtfa_fast.triton_kernels.finish_logits import finish_logits
@@ -51,7 +51,7 @@ class Partials(NamedTuple):
 def _row_tile(dim: int) -> dict[str, int]:
     """For kernels that hold a whole row."""
     width = max(128, 1 << (dim - 1).bit_length())
-    return {"D": dim, "BLOCK_D": width, "num_warps": min(max(width // 256, 1), 16)}
+    return {"D": dim, "BLOCK_D": width, "num_warps": min(max(width // 256, 1), 16), "maxnreg": 128}
 
 
 def ready_rows(
@@ -66,8 +66,8 @@ def ready_rows(
     rows = Rows(
         torch.empty_like(query) if out is None else out,
         query.new_empty(count),
-        halves and torch.empty_like(query, dtype=torch.float16),
-        halves and query.new_empty(count),
+        torch.empty_like(query, dtype=torch.float16) if halves else None,
+        query.new_empty(count) if halves else None,
     )
     sums, peaks, stride = partials[:3] if partials else (None, None, 0)
     launch(
@@ -131,8 +131,8 @@ def attend_in_two_passes(
     keys: Tensor,
     values: Tensor,
     sharpness: float,
-    halves: Halves | None = None,
-    light_share: float = 1.0,
+    halves: Halves | None,
+    noise: Noise,
 ) -> Partials:
     """With `halves`, the values must be the keys."""
     new, gain = rows.floats.new_empty, sharpness * LOG2_E
@@ -140,6 +140,8 @@ def attend_in_two_passes(
     first, second = (
         tuning(kernel, halves is None, count) for kernel in ("tile_weights", "weighted_sum")
     )
+    if width % 8:  # rows that are not aligned load an entry at a time, which takes more registers
+        second = {**second, "BLOCK_K": 32}
     query, radii, scored, biases, step = _operands(rows, keys, halves)
     slabs, most_tiles = slab_tiles(key_count)
     programs = ceil_div(count, second["BLOCK_Q"]) * ceil_div(width, second["BLOCK_V"])
@@ -167,8 +169,7 @@ def attend_in_two_passes(
             (count,),
             *(weights, tile_peaks, tile_masses, tile_factors, peaks, masses, decays),
             *(halves and sums, rows.floats, radii, keys, halves and halves.centre),
-            *(slab, slabs, tiles, gain, halves.radius if halves else 1.0),
-            light_share if slabs == 1 else light_share / 2,
+            *(slab, slabs, tiles, gain, *noise),
             BLOCK_S=TILE_KEYS,
             MAX_TILES=SLAB_TILES,
             **_row_tile(dim),

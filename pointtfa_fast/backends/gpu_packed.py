@@ -9,7 +9,7 @@ from pointtfa_fast.backends import gpu_halves
 from pointtfa_fast.backends import gpu_launch as kernels
 from pointtfa_fast.backends.base import FLOAT32_BOUND, Cache
 from pointtfa_fast.backends.blockwise import BlockwisePacked
-from pointtfa_fast.backends.gpu_halves import Halves
+from pointtfa_fast.backends.gpu_halves import Halves, Noise
 from pointtfa_fast.backends.gpu_launch import LOG2_E, Finish, Labels, Partials, Rows, ceil_div
 from pointtfa_fast.settings import Formula
 from pointtfa_fast.triton_kernels.configs import FEW_QUERIES, TILE_KEYS, Tuning
@@ -77,8 +77,8 @@ class TritonPacked(BlockwisePacked):
             ), None
         halves = self._refactor_halves(formula, precision)
         rows = kernels.ready_rows(query, formula.normalize, halves)
-        share = halves.light_share(formula) if halves else 1.0
-        return kernels.attend_in_two_passes(tuning, rows, keys, keys, tau, halves, share), rows
+        noise = halves.noise(formula) if halves else Noise()
+        return kernels.attend_in_two_passes(tuning, rows, keys, keys, tau, halves, noise), rows
 
     def _refactor_block(self, query: Tensor, formula: Formula, precision: str, out: Tensor) -> None:
         partials, _ = self._attend(query, formula, precision)
@@ -107,8 +107,15 @@ class TritonPacked(BlockwisePacked):
         relative = ranking and cache.text is None
         extents = out.new_empty((count, ceil_div(classes, self.class_block))) if ranking else None
         closing = Finish(
-            *(z.shifts, self.balance if formula.balance else None, text_query.floats, cache.text),
-            *(out, extents, formula.beta * LOG2_E, formula.alpha, formula.logit_scale),
+            shifts=z.shifts,
+            balance=self.balance if formula.balance else None,
+            text_query=text_query.floats,
+            text=cache.text,
+            logits=out,
+            extents=extents,
+            gain=formula.beta * LOG2_E,
+            alpha=formula.alpha,
+            logit_scale=formula.logit_scale,
         )
         constants = {
             "RELATIVE": relative,
@@ -134,4 +141,4 @@ class TritonPacked(BlockwisePacked):
         assert values is not None
         if self._one_pass(len(z.floats) * ceil_div(values.shape[1], self.keys.shape[1])):
             return kernels.attend_in_one_pass(self.tuning, z.floats, False, self.keys, values, beta)
-        return kernels.attend_in_two_passes(self.tuning, z, self.keys, values, beta)
+        return kernels.attend_in_two_passes(self.tuning, z, self.keys, values, beta, None, Noise())

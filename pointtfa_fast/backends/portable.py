@@ -128,7 +128,10 @@ class TorchPacked(BlockwisePacked):
         if values.ndim == 2:
             return weights @ values.to(weights.dtype)
         sums = weights.new_zeros((len(weights), self.cache.num_classes))
-        sums.scatter_add_(1, values.expand_as(weights), weights)
+        if weights.is_cuda:  # there scatter_add_ sums in no fixed order
+            sums.T.index_put_((values,), weights.T, accumulate=True)
+        else:
+            sums.scatter_add_(1, values.expand_as(weights), weights)
         return sums + 0 * weights[:, :1]  # a spoilt row is NaN in empty classes too
 
 

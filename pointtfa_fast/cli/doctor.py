@@ -65,5 +65,5 @@ def _examine(backend: Backend, device: torch.device) -> tuple[bool, str]:
     )
     exact = reference.class_kmeans(support, labels, 3)[0]
     miss = float(torch.cdist(exact, centroids.double()).amin(dim=1).max())
-    finding = f"{backend.describe()}; logits within {worst:.0e} of the reference, centroids within {miss:.0e}"
-    return worst <= bound and miss <= 1e-4, finding
+    finding = f"logits within {worst:.0e} of the reference, centroids within {miss:.0e}"
+    return worst <= bound and miss <= 1e-4, f"{backend.describe()}; {finding}"
