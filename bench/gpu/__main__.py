@@ -38,8 +38,9 @@ def plan(out: Path, tiny: bool) -> list[list[Stage]]:
 
     def sanitize(tool: str) -> Stage:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        # torch's own kernels are not ours to check, and racecheck is slow.
-        sanitizer += ["--kernel-name-exclude", "kns=at6native"]
+        # torch's and cuBLAS's kernels are not ours to check, and some raise false alarms.
+        for name in ("at6native", "gemm", "nvjet", "cublas", "indexing_backward"):
+            sanitizer += ["--kernel-name-exclude", f"kns={name}"]
         return Stage(
             tool, 150, [*([] if tiny else sanitizer), python, "-m", "bench.gpu.exercise", *options]
         )
