@@ -56,14 +56,20 @@ def gpu_megabytes(function: Callable[[], Any]) -> float:
 def measure(
     benchmark: Any, case: Case, contender: str, function: Callable[[], Any]
 ) -> tuple[Result, Any]:
-    """The median time of about half a second of calls, and the function's output."""
-    function()
-    megabytes = peak_megabytes(function)
-    time.sleep(0.3)  # the last contender's idle threads spin for a while
-    function()
-    start = time.perf_counter()
-    function()
-    rounds = min(max(int(0.5 / (time.perf_counter() - start)), 5), 2000)
+    """The median time of about half a second of calls, and the function's output. A call that
+    takes over a second is timed once, and its memory is not measured."""
+
+    def seconds_of_one() -> float:
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start
+
+    rounds, megabytes = 1, None
+    if seconds_of_one() < 1 or (contender == "compile" and seconds_of_one() < 1):
+        megabytes = peak_megabytes(function)
+        time.sleep(0.3)  # the last contender's idle threads spin for a while
+        function()
+        rounds = min(max(int(0.5 / seconds_of_one()), 5), 2000)
     benchmark.group = str(case)
     output = benchmark.pedantic(function, rounds=rounds)
     seconds = benchmark.stats.stats.median if benchmark.stats else float("nan")

@@ -134,5 +134,7 @@ def cases(sources: list[str]) -> dict[str, list[Case]]:
         "logits_case": each("ops.cache_logits") + first("ops.cache_logits, one query", queries=1),
         "fit_case": [Case("fit", source, 16) for source in clustered],
         "kmeans_case": [Case("ops.class_kmeans", source, 16) for source in clustered],
+        "search_case": [Case("search", source) for source in sources],
+        "tune_case": [Case("tune", source) for source in sources],
         "kernel_case": first("kernel"),
     }

@@ -4,13 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pointtfa_fast import ops, reference
+    from pointtfa_fast import dropin, ops, reference
     from pointtfa_fast.adapter import Adapter
     from pointtfa_fast.metrics import Evaluation
+    from pointtfa_fast.search import SearchResult
+    from pointtfa_fast.tuning.report import TuneReport
 
-__all__ = ["Adapter", "Evaluation", "ops", "reference"]
+__all__ = ["Adapter", "Evaluation", "SearchResult", "TuneReport", "dropin", "ops", "reference"]
 
-_HOMES = {"Adapter": "adapter", "Evaluation": "metrics"}
+_HOMES = {
+    "Adapter": "adapter",
+    "Evaluation": "metrics",
+    "SearchResult": "search",
+    "TuneReport": "tuning.report",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -8,11 +8,14 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from pointtfa_fast import backends, checks, selection
+from pointtfa_fast import backends, checks, fitting, search, tuning
 from pointtfa_fast.checks import Array
 from pointtfa_fast.engine import Engine, State
+from pointtfa_fast.fitting import Support
 from pointtfa_fast.metrics import Evaluation
+from pointtfa_fast.search import SearchResult
 from pointtfa_fast.settings import Settings
+from pointtfa_fast.tuning.report import TuneReport
 
 T = TypeVar("T")
 
@@ -34,15 +37,16 @@ class _Setting(Generic[T]):
 class Adapter(torch.nn.Module):
     """PointTFA: `logit_scale · z Wᵀ + alpha · exp(beta · (z Kᵀ − 1)) L`, for refactored queries z.
 
-    Every setting is also an attribute. `shots`, `select`, `init`, `values`, `num_classes` and
-    `seed` shape the cache, so they apply at the next `fit`; the others apply at once.
+    Every setting is also an attribute. `shots`, `select`, `init`, `values`, `num_classes`,
+    `seed`, `ridge_lambda`, `ridge_text` and `shrinkage` shape the cache, so they apply at the next
+    `fit`; the others apply at once.
 
     Args:
         text_weights: The text classifier W, [C, D], or None to use the cache alone.
         shots: The most keys a class may have. None keeps the full support set.
         select: "kmeans" makes the keys centroids (RMC); "random" draws rows (plain few-shot).
         init: How K-means starts: "k-means++", or the paper's "random".
-        values: "onehot": each key votes for its own class.
+        values: With "onehot" each key votes for its own class; "ridge" solves for the votes.
         alpha: The weight of the cache term.
         beta: The sharpness of the cache term.
         tau: The sharpness of CQR's attention.
@@ -54,6 +58,10 @@ class Adapter(torch.nn.Module):
         precision: "high" or "highest".
         backend: "auto", or the name of a back end.
         seed: Decides K-means' start and the rows of `select="random"`.
+        ridge_lambda: How strongly ridge values are held toward zero.
+        ridge_text: The share of the text term that ridge values take as already explained.
+        discriminant: The weight of a further, linear term: Gaussian discriminant analysis.
+        shrinkage: How far its covariance is drawn toward a sphere.
     """
 
     shots = _Setting[int | None]()
@@ -71,12 +79,18 @@ class Adapter(torch.nn.Module):
     precision = _Setting[str]()
     backend = _Setting[str]()
     seed = _Setting[int]()
+    ridge_lambda = _Setting[float]()
+    ridge_text = _Setting[float]()
+    discriminant = _Setting[float]()
+    shrinkage = _Setting[float]()
 
     settings: Settings
     text_weights: Tensor | None
     keys: Tensor | None
     class_sizes: Tensor | None
     dense_values: Tensor | None
+    discriminant_weights: Tensor | None
+    report: TuneReport | None = None
 
     def __init__(
         self,
@@ -97,6 +111,10 @@ class Adapter(torch.nn.Module):
         precision: str = "high",
         backend: str = "auto",
         seed: int = 0,
+        ridge_lambda: float = 0.1,
+        ridge_text: float = 1.0,
+        discriminant: float = 0.0,
+        shrinkage: float = 0.1,
     ) -> None:
         arguments = locals()
         super().__init__()
@@ -127,21 +145,27 @@ class Adapter(torch.nn.Module):
         keys, values, text = checks.authors_layout(cache_keys, cache_values, text_weights)
         settings.setdefault("shots", None)
         adapter = cls(text, **settings)
-        return adapter._fit(("cache_keys.T", "cache_values"), keys, values, as_given=True)
+        names, own = ("cache_keys.T", "cache_values"), adapter.settings
+        return adapter._fit(
+            Support.checked(names, keys, values, adapter.text_weights, own, True), own
+        )
 
     def fit(self, features: Array, labels: Array) -> "Adapter":
         """Builds the cache from features [S, D] and labels [S], on the features' device.
 
         `labels` may also be one-hot or, with `shots=None`, any matrix of values [S, C].
         """
-        return self._fit(("features", "labels"), features, labels, as_given=False)
+        names, settings = ("features", "labels"), self.settings
+        return self._fit(
+            Support.checked(names, features, labels, self.text_weights, settings), settings
+        )
 
     def forward(self, queries: Array) -> Tensor:
         """Float32 logits [..., C] for queries [..., D]."""
         engine, settings = self._ready(), self.settings
         queries = checks.queries("queries", queries, engine.cache.keys)
         rows = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
-        logits = engine.logits(rows, settings.formula, settings.precision)
+        logits = engine.logits(rows, engine.formula(settings), settings.working_precision)
         return logits if queries.ndim == 2 else logits.view(*queries.shape[:-1], logits.shape[1])
 
     def predict(self, queries: Array, *, progress: bool = False) -> Tensor:
@@ -149,23 +173,67 @@ class Adapter(torch.nn.Module):
         engine, settings = self._ready(), self.settings
         queries = checks.queries("queries", queries, engine.cache.keys)
         rows = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
-        labels = engine.rank(rows, settings.formula, settings.precision, None, progress).labels
+        labels = engine.rank(
+            rows, engine.formula(settings), settings.working_precision, None, progress
+        ).labels
         return labels if queries.ndim == 2 else labels.view(queries.shape[:-1])
 
     def evaluate(self, queries: Array, labels: Array, *, progress: bool = False) -> Evaluation:
         """The accuracy of `predict` against labels [...]. `progress` shows a bar on long runs."""
-        engine, settings = self._ready(), self.settings
-        queries = checks.queries("queries", queries, engine.cache.keys)
-        targets, classes = checks.labels("labels", labels, queries, engine.cache.num_classes)
-        rows = queries.reshape(-1, queries.shape[-1])
-        places = engine.rank(rows, settings.formula, settings.precision, targets, progress).places
-        assert places is not None
-        return Evaluation.from_places(places, targets, classes)
+        (engine, rows, targets), settings = self._labelled(queries, labels), self.settings
+        ranking = engine.rank(
+            rows, engine.formula(settings), settings.working_precision, targets, progress
+        )
+        assert ranking.places is not None
+        return Evaluation.from_places(ranking.places, targets, engine.cache.num_classes)
+
+    def search(
+        self, queries: Array, labels: Array, betas: Array | None = None, alphas: Array | None = None
+    ) -> SearchResult:
+        """The accuracy at every beta and alpha; by default the authors' 200 × 20. Changes nothing.
+
+        A best point found on the test labels flatters the result. `tune` needs none.
+        """
+        engine, rows, targets = self._labelled(queries, labels)
+        return search.search(engine, self.settings, rows, targets, betas, alphas)
+
+    def tune(
+        self,
+        features: Array,
+        labels: Array,
+        *,
+        validation: tuple[Array, Array] | None = None,
+        **pinned: Any,
+    ) -> "Adapter":
+        """Chooses settings on held-out rows of this support set, fits, and leaves a `report`.
+
+        `validation` is (features, labels) to score instead. Settings given here are kept as they
+        are; so are the adapter's own `shots`, `select`, `init`, `seed`, `precision` and `backend`.
+        """
+        if unknown := [name for name in pinned if not hasattr(self.settings, name)]:
+            names = ", ".join(field.name for field in dataclasses.fields(Settings))
+            raise TypeError(f"{unknown[0]} is not a setting; tune can pin {names}")
+        settings = dataclasses.replace(self.settings, **{**tuning.PAPER, **pinned})
+        State(self.text_weights, None, None, None, None).check_settings(settings)
+        support = Support.checked(
+            ("features", "labels"), features, labels, self.text_weights, settings
+        )
+        if support.values.ndim == 2:
+            raise ValueError("labels is a matrix that is not one-hot; tune needs one class a row")
+        held = (
+            None
+            if validation is None
+            else checks.validation(validation, support.rows, support.classes)
+        )
+        settings, report = tuning.choose(support, settings, pinned, held)
+        self._fit(support, settings).report = report
+        return self
 
     @property
     def key_labels(self) -> Tensor | None:
-        """The label of each row of `keys`, or None if the values are dense."""
-        return self._ready().cache.labels
+        """The label of each row of `keys`, or None if the cache was given dense values."""
+        sizes = self._ready().state.class_sizes
+        return None if sizes is None else torch.repeat_interleave(sizes)
 
     @property
     def active_backend(self) -> str:
@@ -184,41 +252,18 @@ class Adapter(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
     @torch.inference_mode(False)
-    def _fit(
-        self, names: tuple[str, str], features: Array, labels: Array, as_given: bool
-    ) -> "Adapter":
-        settings, text = self.settings, self.text_weights
-        features = checks.embeddings(names[0], features)
-        backend = backends.choose(settings.backend, features.device)
-        if text is not None:
-            checks.text_matches(text, names[0], features)
-            text = text.to(features.device)
-        known = settings.num_classes if text is None else len(text)
-        values, classes = checks.labels_or_values(names[1], labels, features, known, as_given)
-        if values.ndim == 2 and settings.shots is not None:
-            raise ValueError(
-                f"{names[1]} is a dense matrix, whose rows belong to no one class, so "
-                f"shots={settings.shots} cannot apply; pass shots=None, or one-hot values"
-            )
-        rows, scales = checks.rows_and_scales(names[0], features, as_given)
-        if values.ndim == 2:
-            keys = rows.clone() if as_given else checks.normalize_(rows.clone())
-            state = State(text, keys, None, values.clone())
-        else:
-            chosen = selection.select_keys(
-                rows,
-                scales,
-                values,
-                settings.shots,
-                backend=backend,
-                seed=settings.seed,
-                select=settings.select,
-                init=settings.init,
-            )
-            keys = selection.cache_keys(chosen, rows, as_given)
-            state = State(text, keys, chosen.labels.bincount(minlength=classes), None)
-        self._adopt(state, settings, key_length=None if as_given else 1.0)
+    def _fit(self, support: Support, settings: Settings) -> "Adapter":
+        state = fitting.build(support, settings)
+        self._adopt(state, settings, key_length=None if support.as_given else 1.0)
+        self.report = None
         return self
+
+    def _labelled(self, queries: Array, labels: Array) -> tuple[Engine, Tensor, Tensor]:
+        """The engine, [Q, D] queries and their labels."""
+        engine = self._ready()
+        queries = checks.queries("queries", queries, engine.cache.keys)
+        targets, _ = checks.labels("labels", labels, queries, engine.cache.num_classes)
+        return engine, queries.reshape(-1, queries.shape[-1]), targets
 
     def _state(self) -> State:
         return State(**self._buffers)
@@ -234,7 +279,7 @@ class Adapter(torch.nn.Module):
         backends.check_name(settings.backend)
         state = self._state()
         state.check_settings(settings)
-        if state.keys is not None and settings.backend != self.settings.backend:
+        if state.keys is not None and Engine.packing(settings) != Engine.packing(self.settings):
             self._adopt(state, settings)
         self.settings = settings
 

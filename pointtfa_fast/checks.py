@@ -239,10 +239,11 @@ def dense_values(name: str, value: Tensor, rows: Tensor) -> Tensor:
     return values
 
 
-def class_sizes(sizes: Tensor | None, keys: Tensor) -> Tensor:
+def class_sizes(sizes: Tensor | None, keys: Tensor, classes: int | None = None) -> Tensor:
     if (
         sizes is None
         or sizes.ndim != 1
+        or classes not in (None, len(sizes))
         or sizes.dtype != torch.int64
         or (sizes < 0).any()
         or sizes.sum() != len(keys)
@@ -251,6 +252,24 @@ def class_sizes(sizes: Tensor | None, keys: Tensor) -> Tensor:
             f"class_sizes must be int64 counts that add up to the {len(keys)} keys; fit again"
         )
     return sizes.to(keys.device)
+
+
+def discriminant(weights: Tensor | None, keys: Tensor, classes: int) -> Tensor:
+    shape = [classes, keys.shape[1] + 1]
+    if weights is None or list(weights.shape) != shape or not weights.isfinite().all():
+        raise ValueError(f"discriminant_weights must be finite and of shape {shape}; fit again")
+    return weights.to(keys)
+
+
+def validation(pair: tuple[Array, Array], support: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Sound float32 rows and their labels, on the support set's device."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"validation is a {type(pair).__name__}; pass (features, labels)")
+    rows = queries(
+        "validation[0]", embeddings("validation[0]", pair[0]).to(support.device), support
+    )
+    rows, _ = rows_and_scales("validation[0]", rows)
+    return rows, labels("validation[1]", pair[1], rows, classes)[0]
 
 
 def authors_layout(

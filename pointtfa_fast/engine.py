@@ -11,6 +11,8 @@ from pointtfa_fast.backends.base import Cache
 from pointtfa_fast.ranking import Ranker
 from pointtfa_fast.settings import Formula, Settings
 
+JOINT_SCALE = 100.0
+"""The logit_scale that back ends see when the text has the discriminant added in."""
 COPY_ELEMENTS = 2**22
 """Queries that need converting are converted this much at a time."""
 
@@ -20,8 +22,9 @@ class State(NamedTuple):
 
     text_weights: Tensor | None  # [C, D]
     keys: Tensor | None  # [S, D], sorted by class
-    class_sizes: Tensor | None  # [C], where the values are one-hot
-    dense_values: Tensor | None  # [S, C], where they are not
+    class_sizes: Tensor | None  # [C], where the keys have labels
+    dense_values: Tensor | None  # [S, C], where the values are not one-hot
+    discriminant_weights: Tensor | None  # [C, D + 1], with the biases last
 
     def check_settings(self, settings: Settings) -> None:
         text = self.text_weights
@@ -30,13 +33,17 @@ class State(NamedTuple):
                 f"num_classes is {settings.num_classes} but text_weights has {len(text)} rows; "
                 "leave num_classes out"
             )
-        if settings.balance and self.dense_values is not None:
+        if settings.balance and (self.dense_values is not None or settings.values == "ridge"):
             raise ValueError(
-                "balance=True needs class sizes, which dense values do not have; pass labels or "
-                "one-hot values"
+                "balance=True needs one-hot values, not dense or ridge ones; pass balance=False"
+            )
+        if settings.discriminant and self.keys is not None and self.discriminant_weights is None:
+            raise ValueError(
+                f"discriminant is {settings.discriminant:g}, but the cache was fitted without one; "
+                "pass discriminant= to a new Adapter and fit that"
             )
 
-    def to_cache(self) -> Cache:
+    def to_cache(self, settings: Settings) -> Cache:
         if self.keys is None:
             raise ValueError("the adapter has no cache yet; call fit(features, labels) first")
         keys = checks.float_rows(checks.embeddings("keys", self.keys), rescale=False)
@@ -55,7 +62,16 @@ class State(NamedTuple):
             raise ValueError(
                 f"text_weights has {len(text)} rows but the cache has {classes} classes; fit again"
             )
-        return Cache(keys, values, classes, text)
+        excluded = bias = None
+        if text is None and self.class_sizes is not None:
+            excluded = checks.class_sizes(self.class_sizes, keys, classes) == 0
+        if settings.discriminant:
+            # It is linear too, so it joins the text, and the two share one product.
+            solved = checks.discriminant(self.discriminant_weights, keys, classes)
+            weights = settings.discriminant / JOINT_SCALE * solved[:, :-1]
+            text = weights if text is None else weights + settings.logit_scale / JOINT_SCALE * text
+            text, bias = text.contiguous(), settings.discriminant * solved[:, -1]
+        return Cache(keys, values, classes, text, bias, excluded)
 
 
 class Engine:
@@ -67,7 +83,7 @@ class Engine:
         # Tensors made in inference mode do not count their changes.
         self.state = State(*(x.clone() if x is not None and x.is_inference() else x for x in state))
         self.state.check_settings(settings)
-        self.cache = self.state.to_cache()
+        self.cache = self.state.to_cache(settings)
         if key_length is None:
             key_length = checks.longest_row("keys", self.cache.keys)
         self.backend = backends.choose(settings.backend, self.cache.keys.device)
@@ -77,6 +93,20 @@ class Engine:
             (name, tensor, None if tensor is None else tensor._version)
             for name, tensor in self.state._asdict().items()
         ]
+
+    @staticmethod
+    def packing(settings: Settings) -> tuple[object, ...]:
+        """The settings that the packed copy depends on."""
+        return (
+            settings.backend,
+            settings.discriminant,
+            settings.discriminant and settings.logit_scale,
+        )
+
+    @staticmethod
+    def formula(settings: Settings) -> Formula:
+        formula = settings.formula
+        return formula._replace(logit_scale=JOINT_SCALE) if settings.discriminant else formula
 
     def logits(self, queries: Tensor, formula: Formula, precision: str, first: int = 0) -> Tensor:
         """For [Q, D] queries of any dtype, numbered from `first`."""

@@ -17,7 +17,8 @@ from torch import Tensor
 from pointtfa_fast import checks
 
 REQUIRED = ("support", "support_labels", "query", "query_labels")
-NAMES = (*REQUIRED, "text")
+VALIDATION = ("val", "val_labels")
+NAMES = (*REQUIRED, "text", *VALIDATION)
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 
 
@@ -28,6 +29,8 @@ class Embeddings:
     query: Tensor  # [Q, D]
     query_labels: Tensor  # [Q]
     text: Tensor | None = None  # [C, D]
+    val: Tensor | None = None  # [V, D]: a validation split, apart from the queries
+    val_labels: Tensor | None = None
     cache: str | None = None  # in a cache folder, the keys file that was read
     split: str | None = None  # and the split
 
@@ -48,6 +51,8 @@ def load(
         found = _npy_folder(path) if path.is_dir() else _named_arrays(path)
     if text is not None:
         found["text"] = _single_array(text, "text")
+    if len({name in found for name in VALIDATION}) > 1:
+        raise ValueError(f"{path} must hold both val and val_labels, or neither")
     return Embeddings(**found)
 
 
@@ -86,6 +91,8 @@ def _cache_folder(path: Path, cache: str | None, split: str | None) -> dict[str,
     with _blaming(path / name):
         keys, values, _ = checks.authors_layout(keys, values, None)
     found = dict(zip(REQUIRED, (keys, values, query, labels), strict=True))
+    if split == "test" and (path / "val_f.pt").exists():
+        found["val"], found["val_labels"] = (_single_array(path / f"val_{x}.pt") for x in "fl")
     return {**found, "cache": name, "split": split}
 
 

@@ -73,6 +73,27 @@ def terms(
     return logit_scale * text_query @ unit(text_weights).T, cache_term
 
 
+def ridge_values(
+    rows: Tensor, targets: Tensor, keys: Tensor, beta: float, strength: float
+) -> Tensor:
+    """The V that minimises |Φ V − targets|² + λ · trace(Vᵀ G V), with Φ the affinities of the rows
+    to the keys, exp(beta · (z Kᵀ − 1)), and G those of the keys to each other."""
+    features, gram = torch.exp(beta * (rows @ keys.T - 1)), torch.exp(beta * (keys @ keys.T - 1))
+    return torch.linalg.solve(features.T @ features + strength * gram, features.T @ targets)
+
+
+def discriminant(query: Tensor, rows: Tensor, labels: Tensor, shrinkage: float) -> Tensor:
+    """Each class's Gaussian log-likelihood, less that of a class at the mean of their means."""
+    one_hot = value_matrix(labels).to(rows.dtype)
+    means = one_hot.T @ rows / one_hot.sum(dim=0)[:, None]
+    covariance = (rows - means[labels]).T @ (rows - means[labels]) / (len(rows) - len(means))
+    sphere = covariance.diagonal().mean() * torch.eye(len(covariance)).to(rows)
+    precision = torch.linalg.inv((1 - shrinkage) * covariance + shrinkage * sphere)
+    gaps = query[:, None] - torch.cat([means, means.mean(dim=0, keepdim=True)])
+    likelihoods = -0.5 * (gaps @ precision * gaps).sum(dim=2)
+    return likelihoods[:, :-1] - likelihoods[:, -1:]
+
+
 def row_errors(logits: Tensor, text_term: Tensor, cache_term: Tensor) -> Tensor:
     """Each row's largest error over its scale, which is the measure of the accuracy contract."""
     scale = (text_term.abs() + cache_term.abs()).amax(dim=-1)

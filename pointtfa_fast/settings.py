@@ -11,10 +11,16 @@ from pointtfa_fast import checks
 MAX_FACTOR = 1e9
 """The limit on alpha, beta, tau and logit_scale, which keeps their products inside float32."""
 
+RANGES = {
+    **dict.fromkeys(["alpha", "beta", "tau", "logit_scale", "discriminant"], (0, MAX_FACTOR)),
+    "ridge_lambda": (1e-6, MAX_FACTOR),
+    "ridge_text": (0, 1),
+    "shrinkage": (1e-4, 1),
+}
 CHOICES = {
     "select": ("kmeans", "random"),
     "init": ("k-means++", "random"),
-    "values": ("onehot",),
+    "values": ("onehot", "ridge"),
     "zero_shot_query": ("refactored", "raw"),
     "precision": ("high", "highest"),
 }
@@ -52,10 +58,20 @@ class Settings:
     precision: str
     backend: str
     seed: int
+    ridge_lambda: float
+    ridge_text: float
+    discriminant: float
+    shrinkage: float
 
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
+
+    @property
+    def working_precision(self) -> str:
+        """The discriminant's large weights would magnify CQR's shortcuts."""
+        magnified = self.discriminant and self.refactor and self.zero_shot_query != "raw"
+        return "highest" if magnified else self.precision
 
     @cached_property
     def formula(self) -> Formula:
@@ -71,36 +87,37 @@ class Settings:
         )
 
 
-def check(name: str, value: Any) -> Any:
-    """The setting as a plain Python value, or a refusal."""
+def check(name: str, value: Any, called: str | None = None) -> Any:
+    """The setting as a plain Python value, or a refusal that uses the name it is `called` by."""
+    called = called or name
     if getattr(value, "shape", None) in ((), (1,)):
         value = value.item()  # a NumPy or torch scalar, such as a model's logit_scale
     if name in CHOICES:
         if not isinstance(value, str) or value not in CHOICES[name]:
-            raise ValueError(f"{name} is {value!r}; use {' or '.join(map(repr, CHOICES[name]))}")
+            raise ValueError(f"{called} is {value!r}; use {' or '.join(map(repr, CHOICES[name]))}")
         return value
-    if name in ("alpha", "beta", "tau", "logit_scale"):
-        return _factor(name, value)
+    if name in RANGES:
+        return _number(called, value, *RANGES[name])
     if name in ("refactor", "balance"):
         if not isinstance(value, int) or value not in (0, 1):
-            raise TypeError(f"{name} is {value!r}; use True or False")
+            raise TypeError(f"{called} is {value!r}; use True or False")
         return bool(value)
     if name == "seed":
-        return _whole(name, value, -math.inf, "a whole number")
+        return _whole(called, value, -math.inf, "a whole number")
     if name == "k":
-        return _whole(name, value, 1, "a whole number from 1")
+        return _whole(called, value, 1, "a whole number from 1")
     if name == "shots" and value is not None:
-        return _whole(name, value, 1, "a whole number from 1, or None for the full set")
+        return _whole(called, value, 1, "a whole number from 1, or None for the full set")
     if name == "num_classes" and value is not None:
-        return checks.class_count(name, _whole(name, value, 1, "a whole number from 1, or None"))
+        return checks.class_count(called, _whole(name, value, 1, "a whole number from 1, or None"))
     return value
 
 
-def _factor(name: str, value: Any) -> float:
-    problem = f"{name} is {value!r}; use a number from 0 to {MAX_FACTOR:g}"
+def _number(name: str, value: Any, least: float, most: float) -> float:
+    problem = f"{name} is {value!r}; use a number from {least:g} to {most:g}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(problem)
-    if not 0 <= float(value) <= MAX_FACTOR:
+    if not least <= float(value) <= most:
         raise ValueError(problem)
     return float(value)
 

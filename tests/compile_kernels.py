@@ -10,11 +10,13 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pointtfa_fast.backends import gpu_launch
+from pointtfa_fast import search
+from pointtfa_fast.backends import gpu_launch, grid
 from pointtfa_fast.backends.base import Cache
 from pointtfa_fast.backends.gpu_packed import TritonPacked
 from pointtfa_fast.settings import Formula
@@ -125,6 +127,14 @@ def main(chip):
     for one_pass in (True, False):
         dense = cache_of(300, 512, 70, values=randn(300, 70))
         compiler.call(dense, tuning, 200, "highest", one_pass, FORMULA._replace(refactor=False))
+
+    biased = dataclasses.replace(usual, text_bias=randn(50))
+    compiler.call(biased, tuning, 200)
+    for cache, betas in ((biased, search.steps(15, 200)), (split, search.steps(2000, 900))):
+        ((_, points),) = grid.plan(np.array(betas), np.ones(3), 2, 1e-7)
+        query = randn(40, cache.keys.shape[1])
+        formula = FORMULA._replace(refactor=False, balance=True)
+        TritonPacked(cache, tuning).count_correct(query, formula, points, torch.zeros(40).long())
 
     before = len(compiler.seen)
     compiler.call(split, tuning, 200)

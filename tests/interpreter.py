@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from triton.runtime import interpreter
 
 from pointtfa_fast.backends import gpu_launch, gpu_packed
 from pointtfa_fast.triton_kernels import configs
@@ -24,10 +23,9 @@ def _bits(tensor):
 
 
 def prepare(monkeypatch, request):
-    launch, launched = gpu_launch.launch, []
+    launch = gpu_launch.launch
 
     def fenced_launch(kernel, grid, *arguments, **constants):
-        launched.append(kernel.fn.__name__)
         tensors = {id(x): x for x in arguments if isinstance(x, torch.Tensor)}
         copies = {key: _fenced(x) for key, x in tensors.items()}
         fences = {key: whole[:FENCE].clone() for key, (whole, _) in copies.items()}
@@ -44,7 +42,6 @@ def prepare(monkeypatch, request):
             if not torch.equal(_bits(inner), _bits(tensors[key])):
                 tensors[key].copy_(inner)
 
-    fenced_launch.launched = launched
     monkeypatch.setattr(gpu_launch, "launch", fenced_launch)
 
     # In this mode torch fills fresh tensors with NaN.
@@ -55,12 +52,3 @@ def prepare(monkeypatch, request):
     monkeypatch.setattr(configs, "FEW_QUERIES", 4)
     monkeypatch.setattr(gpu_packed, "FEW_QUERIES", 4)
     monkeypatch.setattr(gpu_launch, "SLAB_TILES", 4)
-
-    # Triton 3.6 turns a run-time loop bound into an int in a way that NumPy 2.4 refuses.
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_index)

@@ -32,6 +32,25 @@ def exact_terms(data, as_given=False, **settings):
     return reference.terms(data.query.double(), keys, data.support_labels, text, **settings)
 
 
+def fitted_terms(adapter, query, **changes):
+    """The float64 terms of an adapter's own tensors. The discriminant counts with the text."""
+    names = ["alpha", "beta", "tau", "logit_scale", "refactor", "zero_shot_query", "balance"]
+    settings = {name: getattr(adapter, name) for name in names} | changes
+    own = {name: x.cpu().double() for name, x in adapter.state_dict().items()}
+    values = own["dense_values"] if "dense_values" in own else adapter.key_labels.cpu()
+    classes = len(own["class_sizes"]) if "class_sizes" in own else None
+    query = unit(query.cpu().double())
+    text, cache = reference.terms(
+        query, own["keys"], values, own.get("text_weights"), num_classes=classes, **settings
+    )
+    if adapter.discriminant:
+        if adapter.refactor and adapter.zero_shot_query != "raw":
+            query = reference.refactor_query(query, own["keys"], adapter.tau)
+        solved = adapter.discriminant * own["discriminant_weights"]
+        text = text + query @ solved[:, :-1].T + solved[:, -1]
+    return text, cache
+
+
 def assert_within(logits, terms, bound, rows=slice(None)):
     assert logits.dtype == torch.float32
     assert logits.shape == terms[0].shape

@@ -11,7 +11,9 @@ from tests.support import assert_within, run_python, small
 @pytest.fixture
 def path(tmp_path):
     data = small()
-    np.savez(tmp_path / "tiny.npz", **{name: getattr(data, name) for name in files.NAMES})
+    np.savez(
+        tmp_path / "tiny.npz", **{name: getattr(data, name) for name in (*files.REQUIRED, "text")}
+    )
     return tmp_path / "tiny.npz"
 
 
@@ -24,7 +26,7 @@ def test_every_numpy_form(path, class_sum, pooled):
 
 
 def test_the_table(path):
-    chosen = "tiny and not (compile or query or queries or sparse or highest)"
+    chosen = "tiny and not (compile or query or queries or sparse or highest or hoisted)"
     done = run_python(
         "-m", "pytest", "bench", "--benchmark-disable", f"--data={path.parent}", "-k", chosen
     )

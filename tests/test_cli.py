@@ -13,7 +13,7 @@ from pointtfa_fast.backends import portable
 from tests.support import run_python, small
 
 DATA = small(200, 150, 16, 8)
-ARRAYS = {name: getattr(DATA, name) for name in files.NAMES}
+ARRAYS = {name: getattr(DATA, name) for name in (*files.REQUIRED, "text")}
 
 
 def correct(data=DATA, **settings):
@@ -218,3 +218,79 @@ def test_doctor_catches_a_wrong_back_end(capsys, monkeypatch):
     monkeypatch.setattr(portable.TorchPacked, "_refactor", lambda self, query, tau: query)
     assert cli.main(["doctor"]) == 1
     assert re.search(r"torch +FAILED", capsys.readouterr().out)
+
+
+def test_search_on_the_test_labels_says_so(tmp_path, report, capsys):
+    path = save(tmp_path, "npz")
+    found = report(path, "--search")
+    best = (
+        Adapter(DATA.text)
+        .fit(DATA.support, DATA.support_labels)
+        .search(DATA.query, DATA.query_labels)
+    )
+    assert (found["correct"], found["search"]["beta"]) == (best.correct, best.beta)
+    assert found["search"]["on_test_labels"]
+    (tmp_path / "edge.yaml").write_text("search_hp: True\nsearch_step: [2, 2]")
+    assert cli.main(["eval", str(path), "--config", str(tmp_path / "edge.yaml")]) == 0
+    out = capsys.readouterr().out
+    assert "flatters the result" in out
+    assert "edge in beta and alpha" in out
+
+
+@pytest.mark.parametrize("kind", ["npz", "cache folder"])
+def test_search_uses_the_validation_split(tmp_path, report, kind):
+    val, labels = DATA.query[:40].clone(), DATA.query_labels[:40].roll(1)
+    path = save(tmp_path, "npz", val=val, val_labels=labels, text=None)
+    if kind == "cache folder":
+        path = save_cache(tmp_path)
+        torch.save(val, path / "val_f.pt")
+        torch.save(labels, path / "val_l.pt")
+    found = report(path, "--search", "--shots", "all")
+    adapter = Adapter(shots=None).fit(DATA.support, DATA.support_labels)
+    best = adapter.search(val, labels)
+    adapter.beta = best.beta
+    assert found["search"]["accuracy"] == best.accuracy
+    assert not found["search"]["on_test_labels"]
+    assert found["correct"] == adapter.evaluate(DATA.query, DATA.query_labels).correct
+
+
+def test_tune(tmp_path, report, capsys):
+    path = save(tmp_path, "npz")
+    found = report(path, "--tune", "--beta", "3")
+    assert found["tune"]["pinned"] == ["beta"]
+    assert found["correct"] == correct(**found["tune"]["settings"])
+    assert found["results"]["pointtfa"]["correct"] == correct(beta=3)
+    assert cli.main(["eval", str(path), "--tune"]) == 0
+    assert "Estimated accuracy" in capsys.readouterr().out
+
+
+CONFIG = (
+    "# cache\nn_clusters: 2\nsearch_hp: False\ninit_beta: 5.5\ninit_alpha: 3\ndataset: 'café'\n"
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config(tmp_path, report, encoding):
+    (tmp_path / "a.yaml").write_bytes(CONFIG.replace("\n", "\r\n").encode(encoding))
+    found = report(save(tmp_path, "npz"), "--config", tmp_path / "a.yaml", "--alpha", "7")
+    assert found["correct"] == correct(shots=2, beta=5.5, alpha=7)
+    assert found["settings"].items() >= {"shots": 2, "beta": 5.5, "alpha": 7}.items()
+    assert "search" not in found
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("n_clusters: 0", "n_clusters is 0"),
+        ("init_beta: 5,5", "init_beta is '5,5'"),
+        ("search_step: 200", "two numbers"),
+        ("search_scale: [7, 3", "expected ','"),
+        ("", "sets none of"),
+        ("init_beta: !!python/object/apply:os.getpid []", "constructor"),
+    ],
+)
+def test_bad_config(tmp_path, refusal, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    found = refusal(save(tmp_path, "npz"), "--config", tmp_path / "a.yaml")
+    assert message in found
+    assert "a.yaml" in found

@@ -262,6 +262,8 @@ def test_refusals(message):
         ("tau", "100"),
         ("select", "best"),
         ("values", "soft"),
+        ("ridge_lambda", 0),
+        ("shrinkage", 2),
         ("precision", "low"),
         ("backend", "tpu"),
         ("refactor", "no"),

@@ -1,5 +1,6 @@
 """The contract and the authors' counts on real embeddings. POINTTFA_FAST_DATA names the folder."""
 
+import copy
 import json
 from dataclasses import replace
 from functools import cache
@@ -7,8 +8,8 @@ from functools import cache
 import pytest
 
 from bench import peers, workloads
-from pointtfa_fast import cli, ops
-from tests.support import assert_labels_match, assert_within, exact_terms
+from pointtfa_fast import Adapter, cli, ops
+from tests.support import assert_labels_match, assert_within, exact_terms, fitted_terms
 
 NAMES = ["modelnet40", "whurs19", "sun397", "stanford_cars", "fgvc"]
 
@@ -91,3 +92,40 @@ def test_eval_command(real_data, capsys, name):
     ties = near_ties(terms_of(path_of(real_data, name), True))
     assert abs(report["correct"] - counts["full_cache"]) <= ties
     assert report["results"].get("zero_shot", {}).get("correct") == counts.get("zero_shot")
+
+
+@pytest.mark.large
+def test_search(target, real_data):
+    data, wanted = workloads.dataset(path_of(real_data, "whurs19")), expected(real_data, "whurs19")
+    found = target.fit(data).search(target.put(data.query), data.query_labels)
+    assert {name: getattr(found, name) for name in ("beta", "alpha", "correct")} == pytest.approx(
+        wanted["search_full_cache"]
+    )
+
+
+@cache
+def tuned(path):
+    data = workloads.dataset(path)
+    return Adapter(data.text, shots=None).tune(data.support, data.support_labels)
+
+
+def test_tuned_accuracy(real_data):
+    accuracies = []
+    for name in NAMES:
+        path, counts = path_of(real_data, name), expected(real_data, name)
+        data = workloads.dataset(path)
+        accuracies.append(tuned(path).evaluate(data.query, data.query_labels).accuracy)
+        baseline = max(counts["full_cache"], counts.get("zero_shot", 0)) / counts["queries"]
+        assert accuracies[-1] >= baseline - 0.01
+    assert sum(accuracies) / len(NAMES) >= 0.74
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", NAMES)
+def test_the_contract_at_tuned_settings(target, real_data, name):
+    adapter = copy.deepcopy(tuned(path_of(real_data, name)))
+    query = workloads.dataset(path_of(real_data, name)).query[::3]
+    terms = fitted_terms(adapter, query)
+    adapter.to(target.device).backend = target.backend
+    assert_within(adapter(target.put(query)), terms, 1e-3)
+    assert_labels_match(adapter.predict(target.put(query)), terms)

@@ -22,6 +22,7 @@ def write_logits(
     balance: tl.tensor,
     text_query: tl.tensor,
     text: tl.tensor,
+    text_bias: tl.tensor,
     logits: tl.tensor,
     extents: tl.tensor,
     gain: tl.tensor,
@@ -45,6 +46,8 @@ def write_logits(
         term = logit_scale * row_products(
             text_query, rows, valid, text, classes, classes < C, D, 32
         )
+        if text_bias is not None:
+            term += tl.load(text_bias + classes, mask=classes < C, other=0.0)[None, :]
         total += term
         magnitudes += tl.abs(term)
     tl.store(
@@ -69,6 +72,7 @@ def finish_logits(
     balance: tl.tensor,  # [C], or None
     text_query: tl.tensor,  # [Q, D]
     text: tl.tensor,  # [C, D], or None
+    text_bias: tl.tensor,  # [C], or None
     logits: tl.tensor,  # [Q, C]
     extents: tl.tensor,  # [Q, class blocks], or None
     gain: tl.tensor,
@@ -102,6 +106,7 @@ def finish_logits(
         balance,
         text_query,
         text,
+        text_bias,
         logits,
         extents,
         gain,

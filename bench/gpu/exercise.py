@@ -43,6 +43,9 @@ def main(setup: Setup) -> None:
     assert ops.cache_logits(problem.query, problem.keys, values, backend="triton").isfinite().all()
     print("dense values")
 
+    adapter = problem.adapter(backend="triton")
+    print(adapter.search(problem.query, adapter.predict(problem.query), [1, 10], [1, 20]))
+
 
 if __name__ == "__main__":
     main(Setup.from_arguments())

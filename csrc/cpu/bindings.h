@@ -18,10 +18,14 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+inline Formula formula_of(const FormulaFields& fields) {
+  return std::apply([](auto... field) { return Formula{field...}; }, fields);
+}
+
 inline std::unique_ptr<Cache> pack(Address keys, int64_t count, int dim, int classes,
-                                   Address labels, Address values, Address text, Address balance,
-                                   Address excluded, bool integers, bool bytes, bool winograd,
-                                   int threads) {
+                                   Address labels, Address values, Address text, Address text_bias,
+                                   Address balance, Address excluded, bool integers, bool bytes,
+                                   bool winograd, int threads) {
   const Team team(threads);
   auto cache = std::make_unique<Cache>();
   cache->dim = dim;
@@ -40,6 +44,7 @@ inline std::unique_ptr<Cache> pack(Address keys, int64_t count, int dim, int cla
       copy_padded(at<float>(values) + j * classes, classes, padded + j * width, width);
     cache->values.dense = padded;
   }
+  if (text_bias) copy_padded(at<float>(text_bias), classes, cache->text_bias.reserve(width), width);
   if (balance) copy_padded(at<float>(balance), classes, cache->balance.reserve(width), width);
   float* penalties = cache->excluded.reserve(width);
   for (int c = 0; c < width; ++c)
@@ -51,10 +56,30 @@ inline std::vector<int64_t> run(const Cache& cache, Address queries, int64_t cou
                                 const FormulaFields& fields, float tolerance, Address refactored,
                                 Address logits, Address labels, Address targets, Address places,
                                 float margin, int threads) {
-  const Formula formula = std::apply([](auto... field) { return Formula{field...}; }, fields);
   const Results results{at<float>(refactored), at<float>(logits),   at<int64_t>(labels),
                         at<int64_t>(targets),  at<int64_t>(places), margin};
-  return cache.run(at<float>(queries), count, formula, tolerance, results, Team(threads));
+  return cache.run(at<float>(queries), count, formula_of(fields), tolerance, results,
+                   Team(threads));
+}
+
+inline void count_correct(const Cache& cache, Address queries, int64_t count,
+                          const FormulaFields& fields, float tolerance, int nodes, int betas,
+                          int alphas, Address node_values, Address mixing, Address beta_values,
+                          Address alpha_values, Address counts, Address targets, int threads) {
+  std::mutex lock;
+  const Grid grid{nodes,
+                  betas,
+                  alphas,
+                  at<float>(node_values),
+                  at<float>(mixing),
+                  at<float>(beta_values),
+                  at<float>(alpha_values),
+                  at<int64_t>(counts),
+                  &lock};
+  Results results;
+  results.targets = at<int64_t>(targets);
+  results.grid = &grid;
+  cache.run(at<float>(queries), count, formula_of(fields), tolerance, results, Team(threads));
 }
 
 inline void kmeans(Address features, Address scales, int dim, Address order, Address starts,
@@ -77,6 +102,7 @@ inline void bind(py::module_& module) {
   py::class_<Cache>(module, "Cache", py::module_local());
   module.def("pack", &pack, ReleaseGil());
   module.def("run", &run, ReleaseGil());
+  module.def("count_correct", &count_correct, ReleaseGil());
   module.def("kmeans", &kmeans, ReleaseGil());
   module.def("ceilings", [] {
     return std::tuple(measure_ceiling<float>(), measure_ceiling<int16_t>(),

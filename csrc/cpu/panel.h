@@ -119,9 +119,9 @@ class MixedPanel {
   // shorts_serve(i, step) says whether query i can bear being rounded to that step.
   template <class ShortsServe>
   void assign(const Query* queries, int count, const Rows& rows, bool winograd, bool allow_shorts,
-              ShortsServe shorts_serve) {
+              ShortsServe shorts_serve, bool allow_few = true) {
     use_shorts_ = allow_shorts && rows.has_shorts;
-    if (use_shorts_) shorts_.assign(queries, count, rows.width, winograd);
+    if (use_shorts_) shorts_.assign(queries, count, rows.width, winograd, allow_few);
     for (int i = 0; i < count && use_shorts_; ++i) use_shorts_ = shorts_serve(i, shorts_.step[i]);
     if (use_shorts_) return;
     // In floats Winograd's form rounds about twice as much, and more if lengths differ widely.
@@ -129,7 +129,7 @@ class MixedPanel {
     winograd &= allow_shorts && rows.has_shorts && rows.max_length < 2 &&
                 std::all_of(queries, queries + count, short_enough);
     floats_.chunk = allow_shorts ? 48 : 12;
-    floats_.assign(queries, count, rows.width, winograd);
+    floats_.assign(queries, count, rows.width, winograd, allow_few);
   }
 
   template <class Visit>

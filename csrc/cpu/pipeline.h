@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "affinity.h"
+#include "search.h"
 
 struct Formula {
   float alpha, beta, tau, logit_scale;
@@ -17,8 +17,9 @@ struct Results {
   float* logits = nullptr;      // [Q, C]
   int64_t* labels = nullptr;    // [Q]
   const int64_t* targets = nullptr;
-  int64_t* places = nullptr;  // [Q]: how many classes rank ahead of the target
-  float margin = 0;           // a lead below this share of a row's scale is in doubt
+  int64_t* places = nullptr;   // [Q]: how many classes rank ahead of the target
+  float margin = 0;            // a lead below this share of a row's scale is in doubt
+  const Grid* grid = nullptr;  // if set, only its counts of the targets are computed
 };
 
 class Cache {
@@ -29,8 +30,9 @@ class Cache {
   std::optional<Rows> text;
   Values values;
   Buffer<float> padded_values;
-  Buffer<float> balance;   // [values.width()]: each class's factor
-  Buffer<float> excluded;  // [values.width()]: -infinity where a class is never predicted, else 0
+  Buffer<float> text_bias;  // [values.width()], or empty
+  Buffer<float> balance;    // [values.width()]: each class's factor
+  Buffer<float> excluded;   // [values.width()]: -infinity where a class is never predicted, else 0
 
   // Returns the rows in doubt: those that are not finite, and near ties if labels are asked for.
   std::vector<int64_t> run(const float* queries, int64_t count, const Formula& formula,
@@ -102,6 +104,8 @@ class Cache {
         z = refactored;
       }
 
+      if (results.grid) return search(z, formula.raw_text ? raw : z);
+
       const int64_t classes = cache.values.width();
       float* sums = term_scratch.reserve(group.count * classes);
       std::fill_n(sums, group.count * classes, 0.f);
@@ -129,6 +133,23 @@ class Cache {
         Task{cache, formula, 0, results, first + begin, {group.size(p), group.panel_size}, team}(
             source + int64_t(begin) * cache.dim, doubtful + begin);
       }
+    }
+
+    void search(const Query* z, const Query* text_queries) const {
+      Search search(cache.keys, cache.values, *results.grid, cache.winograd, team);
+      for (int p = 0; p < group.panels(); ++p) {
+        const int begin = group.first(p), n = group.size(p);
+        search.sum_classes(z + begin, n);
+        const float* text =
+            cache.text ? text_terms(text_queries + begin, n, [](int, float) { return false; })
+                       : nullptr;
+        for (int i = 0; i < n; ++i) {
+          search.count(i, results.targets[first + begin + i],
+                       text ? text + i * text_stride() : nullptr,
+                       formula.balance ? cache.balance.data() : nullptr, cache.excluded.data());
+        }
+      }
+      search.publish();
     }
 
     // A bad query is replaced by a harmless one, so that it cannot disturb its panel.
@@ -167,35 +188,48 @@ class Cache {
       });
     }
 
-    void add_text(const Query* queries, int n, const Softmax* terms, float* scales) const {
+    int64_t text_stride() const { return query_stride(cache.text->count); }
+
+    // [n][text_stride()], padded with zeros, and valid until the next call.
+    template <class ShortsServe>
+    float* text_terms(const Query* queries, int n, ShortsServe shorts_serve) const {
       static thread_local MixedPanel panel;
       static thread_local Buffer<float> scratch;
       const Rows& text = *cache.text;
       const Run all{0, int(text.count)};
-      const int64_t stride = query_stride(all.count), classes = cache.values.width();
-      float* products = scratch.reserve(round_up(n, kLanes) * stride);
-      // The row's scale is not known yet, but it is at least that of either term alone.
-      panel.assign(queries, n, text, cache.winograd, true, [&](int i, float step) {
-        const float noise = worst_noise(queries[i], step, text);
+      float* terms = scratch.reserve(round_up(n, kLanes) * text_stride());
+      panel.assign(queries, n, text, cache.winograd, true, shorts_serve);
+      panel.visit([&](const auto& typed) {
+        products_by_query(typed, text, all, formula.logit_scale, terms, nullptr, team);
+      });
+      for (float* own = terms; own < terms + n * text_stride(); own += text_stride()) {
+        pad_tail(own, all.count, 0);
+        if (cache.text_bias.data())
+          add_scaled(own, cache.text_bias.data(), 1, cache.values.width());
+      }
+      return terms;
+    }
+
+    void add_text(const Query* queries, int n, const Softmax* terms, float* scales) const {
+      const Rows& text = *cache.text;
+      // The row's scale is not known yet, but it is at least that of any one class.
+      const float* text_term = text_terms(queries, n, [&](int i, float step) {
+        const float noise = worst_noise(queries[i], step, text), *sum = terms[i].sum;
         const auto serves = [&](float scale) {
           return shorts_serve_text(noise, formula.logit_scale, scale, tolerance);
         };
         if (serves(scales[i])) return true;
-        const int64_t likely =
-            std::max_element(terms[i].sum, terms[i].sum + all.count) - terms[i].sum;
+        const int64_t likely = std::max_element(sum, sum + text.count) - sum;
         const float product = dot(queries[i].row, text.row<float>(likely), text.width);
-        return serves(std::abs(formula.logit_scale * product) + std::abs(terms[i].sum[likely]));
+        const float bias = cache.text_bias.data() ? cache.text_bias[likely] : 0;
+        return serves(std::abs(formula.logit_scale * product + bias) + std::abs(sum[likely]));
       });
-      panel.visit([&](const auto& typed) {
-        products_by_query(typed, text, all, formula.logit_scale, products, nullptr, team);
-      });
-      for (int i = 0; i < n; ++i) {
-        float *own = products + i * stride, *logits = terms[i].sum;
-        pad_tail(own, all.count, 0);
-        scales[i] = fold_max(classes, [&](int64_t c) {
-          const Floats text_term = load(own + c), cache_term = load(logits + c);
-          store(logits + c, text_term + cache_term);
-          return abs(text_term) + abs(cache_term);
+      for (int i = 0; i < n; ++i, text_term += text_stride()) {
+        float* logits = terms[i].sum;
+        scales[i] = fold_max(cache.values.width(), [&](int64_t c) {
+          const Floats own = load(text_term + c), cache_term = load(logits + c);
+          store(logits + c, own + cache_term);
+          return abs(own) + abs(cache_term);
         });
       }
     }

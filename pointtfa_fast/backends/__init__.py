@@ -9,6 +9,8 @@ from pointtfa_fast.backends.cpu import CpuBackend
 from pointtfa_fast.backends.gpu import TritonBackend
 from pointtfa_fast.backends.portable import TorchBackend
 
+__all__ = ["BACKENDS", "Backend", "check_name", "choose"]
+
 BACKENDS: dict[str, Backend] = {
     backend.name: backend for backend in (CpuBackend(), TritonBackend(), TorchBackend())
 }

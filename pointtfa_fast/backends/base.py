@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from pointtfa_fast.backends.grid import Grid
 from pointtfa_fast.draws import MAX_ITERATIONS, SETTLED_ROWS
 from pointtfa_fast.settings import Formula
 
@@ -24,7 +25,9 @@ class Cache:
     keys: Tensor  # [S, D]
     values: Tensor | None = None  # int64 labels [S], fastest sorted, or a matrix [S, C]
     num_classes: int = 0
-    text: Tensor | None = None  # [C, D], unit rows
+    text: Tensor | None = None  # [C, D]
+    text_bias: Tensor | None = None  # [C], added to the text term
+    excluded: Tensor | None = None  # [C]: classes that are never predicted
 
     @cached_property
     def labels(self) -> Tensor | None:
@@ -49,11 +52,6 @@ class Cache:
         if (sizes := self.class_sizes) is None:
             return None
         return len(self.keys) / (sizes.count_nonzero() * sizes.clamp(min=1)).float()
-
-    @cached_property
-    def excluded(self) -> Tensor | None:
-        """[C]: the classes that are never predicted, having neither keys nor text."""
-        return None if self.text is not None or self.class_sizes is None else self.class_sizes == 0
 
 
 class Ranking(NamedTuple):
@@ -90,6 +88,11 @@ class Packed(ABC):
         self, query: Tensor, formula: Formula, precision: str, margin: float, targets: Tensor | None
     ) -> Ranking:
         """Ranks the logits. A near tie is a lead of at most `margin` times the row's scale."""
+
+    @abstractmethod
+    def count_correct(self, query: Tensor, formula: Formula, grid: Grid, targets: Tensor) -> Tensor:
+        """[betas, alphas]: how many of these sound queries rank their target first, at "highest".
+        No target is excluded."""
 
 
 @dataclass(frozen=True)

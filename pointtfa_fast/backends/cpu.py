@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from pointtfa_fast.backends.base import HIGH_BOUND, Backend, Cache, Clustering, Packed, Ranking
+from pointtfa_fast.backends.grid import Grid
+from pointtfa_fast.backends.portable import TorchPacked
 from pointtfa_fast.settings import Formula
 
 ISA_VARIABLE = "POINTTFA_FAST_ISA"
@@ -21,6 +23,7 @@ ISAS = ("avx512-winograd", "avx512", "avx2")
 TOLERANCES = {"high": HIGH_BOUND, "highest": 4e-5}
 # With fewer queries than this, the integer copies cost more to make than they save.
 QUERIES_TO_PACK = 96
+SEARCH_CLASSES = 25_000
 
 _X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 
@@ -68,8 +71,8 @@ class CpuPacked(Packed):
     def __init__(self, cache: Cache, kernels: Kernels, queries: int | None) -> None:
         super().__init__(cache)
         integers = not cache.signed and (queries is None or queries >= QUERIES_TO_PACK)
-        lasting = queries is None  # a one-shot cache is never balanced or ranked
-        self._run = kernels.module.run
+        lasting = queries is None  # a one-shot cache is never balanced
+        self._run, self._count = kernels.module.run, kernels.module.count_correct
         self._native = kernels.module.pack(
             cache.keys.data_ptr(),
             *cache.keys.shape,
@@ -77,8 +80,9 @@ class CpuPacked(Packed):
             _address(cache.labels),
             _address(cache.dense),
             _address(cache.text),
+            _address(cache.text_bias),
             _address(cache.balance if lasting else None),
-            _address(cache.excluded if lasting else None),
+            _address(cache.excluded),
             integers,
             lasting or cache.values is None,  # only CQR reads the bytes
             kernels.winograd,
@@ -113,6 +117,20 @@ class CpuPacked(Packed):
         places = None if targets is None else torch.empty_like(labels)
         results = (0, 0, labels.data_ptr(), _address(targets), _address(places), margin)
         return Ranking(labels, places, self._call(query, formula, precision, *results))
+
+    def count_correct(self, query: Tensor, formula: Formula, grid: Grid, targets: Tensor) -> Tensor:
+        # The kernel's scratch grows with the classes, and it takes no dense values.
+        if self.cache.labels is None or self.cache.num_classes > SEARCH_CLASSES:
+            return TorchPacked(self.cache).count_correct(query, formula, grid, targets)
+        grid = grid.to(query.device)
+        counts = targets.new_zeros((len(grid.betas), len(grid.alphas)))
+        self._count(
+            *(self._native, query.data_ptr(), len(query), formula, TOLERANCES["highest"]),
+            *(len(grid.nodes), *counts.shape),
+            *map(_address, (grid.nodes, grid.mixing, grid.betas, grid.alphas, counts, targets)),
+            torch.get_num_threads(),
+        )
+        return counts
 
 
 class CpuBackend(Backend):

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,13 +34,29 @@ def chip_of(device: torch.device) -> Chip:
 
 
 @cache
+def _mend_interpreter() -> None:
+    """Triton 3.6's interpreter turns a loop bound into an int in a way that NumPy 2.4 refuses."""
+    interpreter: Any = import_module("triton.runtime.interpreter")
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_index
+
+
+@cache
 def tuning_for(device: torch.device) -> Tuning | str:
     """The device's launch configurations, or why the kernels cannot run on it."""
     try:
         version = import_module("triton").__version__
     except ImportError as error:
         return f"Triton did not load ({error}); install it with pip"
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_TRITON:
+    release = tuple(map(int, version.split(".")[:2]))
+    if release == (3, 6) and interpreting():
+        _mend_interpreter()
+    if release < OLDEST_TRITON:
         return f"Triton {version} is older than 3.6; upgrade torch to 2.10 or later"
     if device.type == "cuda" and torch.version.hip:
         return "the Triton kernels are for NVIDIA GPUs, and this torch is a ROCm build"

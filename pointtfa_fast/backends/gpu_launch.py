@@ -202,6 +202,7 @@ class Finish(NamedTuple):
     balance: Tensor | None
     text_query: Tensor
     text: Tensor | None
+    text_bias: Tensor | None
     logits: Tensor
     extents: Tensor | None
     gain: float

@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from pointtfa_fast.backends import gpu_halves
+from pointtfa_fast.backends import gpu_halves, gpu_search
 from pointtfa_fast.backends import gpu_launch as kernels
 from pointtfa_fast.backends.base import FLOAT32_BOUND, Cache
 from pointtfa_fast.backends.blockwise import BlockwisePacked
 from pointtfa_fast.backends.gpu_halves import Halves, Noise
 from pointtfa_fast.backends.gpu_launch import LOG2_E, Finish, Labels, Partials, Rows, ceil_div
+from pointtfa_fast.backends.grid import Grid
+from pointtfa_fast.backends.portable import TorchPacked
 from pointtfa_fast.settings import Formula
 from pointtfa_fast.triton_kernels.configs import FEW_QUERIES, TILE_KEYS, Tuning
 
@@ -111,6 +113,7 @@ class TritonPacked(BlockwisePacked):
             balance=self.balance if formula.balance else None,
             text_query=text_query.floats,
             text=cache.text,
+            text_bias=cache.text_bias,
             logits=out,
             extents=extents,
             gain=formula.beta * LOG2_E,
@@ -135,6 +138,23 @@ class TritonPacked(BlockwisePacked):
             out *= factors.repeat_interleave(self.class_block, dim=1)[:, :classes]
             return out.abs().amax(dim=1)
         return extents.amax(dim=1) + 0 * out[:, 0]  # the kernel's maximum drops NaN
+
+    def count_correct(self, query: Tensor, formula: Formula, grid: Grid, targets: Tensor) -> Tensor:
+        if self.labels is None:
+            return TorchPacked(self.cache).count_correct(query, formula, grid, targets)
+        grid, size = grid.to(query.device), gpu_search.block_size(self.cache, grid)
+        counts = targets.new_zeros((len(grid.betas), len(grid.alphas)))
+        with self._context(query.device):
+            for first in range(0, len(query), size):
+                block, own = query[first : first + size], targets[first : first + size]
+                z = raw = kernels.ready_rows(block, formula.normalize, None).floats
+                if formula.refactor:
+                    z = self.refactor(block, formula, "highest")[0]
+                rows = z, raw if formula.raw_text else z
+                counts += gpu_search.count_block(
+                    self.cache, self.keys, self.labels, *rows, formula, grid, own
+                )
+        return counts
 
     def _times_values(self, z: Rows, beta: float) -> Partials:
         values = self.cache.dense

@@ -4,23 +4,31 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pointtfa_fast import checks, files
+from pointtfa_fast import checks, config, files, tuning
 from pointtfa_fast.adapter import Adapter
 from pointtfa_fast.cli import report
 from pointtfa_fast.metrics import Evaluation
 from pointtfa_fast.settings import Settings
 
-TITLES = {"zero_shot": "Zero-shot", "no_refactor": "Cache without CQR", "pointtfa": "PointTFA"}
+TITLES = {
+    "zero_shot": "Zero-shot",
+    "no_refactor": "Cache without CQR",
+    "pointtfa": "PointTFA",
+    "search": "Searched",
+    "tune": "Tuned",
+}
 
 
 def run(options: argparse.Namespace) -> int:
     device = _device(options.device)
     timed = report.Stopwatch(device)
+    cfg = config.read(options.config) if options.config else {}
     with timed("load"):
         data = files.load(options.data, options.text, options.cache, options.split)
         support = checks.embeddings("support", data.support).to(device)
@@ -28,36 +36,68 @@ def run(options: argparse.Namespace) -> int:
         classes = _count_classes(data)
 
     names = [field.name for field in dataclasses.fields(Settings)]
-    settings = {name: getattr(options, name) for name in names if name in options}
-    settings["num_classes"] = classes
-    if data.cache:
-        settings.setdefault("shots", None)
+    given = {name: getattr(options, name) for name in names if name in options}
+    settings: dict[str, Any] = {"num_classes": classes, **({"shots": None} if data.cache else {})}
+    settings |= {name: cfg[key] for key, name in config.SETTINGS.items() if key in cfg} | given
+    as_given = data.cache is not None and _trained(support)
+
+    def fit(**changes: Any) -> Adapter:
+        if not as_given:
+            return Adapter(data.text, **settings | changes).fit(support, data.support_labels)
+        text = None if data.text is None else data.text.T
+        return Adapter.from_cache(support.T, data.support_labels, text, **settings | changes)
+
     with timed("fit"):
-        as_given = data.cache is not None and _trained(support)
-        if as_given:
-            text = None if data.text is None else data.text.T
-            adapter = Adapter.from_cache(support.T, data.support_labels, text, **settings)
-        else:
-            adapter = Adapter(data.text, **settings).fit(support, data.support_labels)
-
+        adapter = fit()
     results: dict[str, Evaluation] = {}
+    details: dict[str, Any] = {}
 
-    def evaluate(stage: str, model: Adapter) -> None:
+    def evaluate(stage: str, make: Callable[[], Adapter]) -> None:
         with timed(stage):
-            results[stage] = model.evaluate(query, data.query_labels, progress=sys.stderr.isatty())
+            results[stage] = make().evaluate(query, data.query_labels, progress=sys.stderr.isatty())
 
+    def changed(**changes: Any) -> Adapter:
+        for name, value in {"refactor": own.refactor, **changes}.items():
+            setattr(adapter, name, value)
+        return adapter
+
+    def searched() -> Adapter:
+        on_queries = data.val is None
+        rows, labels = (
+            (query, data.query_labels)
+            if data.val is None
+            else (data.val.to(device), data.val_labels)
+        )
+        found = changed().search(rows, labels, *config.search_axes(cfg))
+        details["search"] = {
+            name: getattr(found, name) for name in ("beta", "alpha", "accuracy", "edges")
+        }
+        details["search"]["on_test_labels"] = on_queries
+        return changed(beta=found.beta, alpha=found.alpha)
+
+    def tuned() -> Adapter:
+        pinned = {name: value for name, value in given.items() if name in tuning.PAPER}
+        model = Adapter(data.text, **settings).tune(support, data.support_labels, **pinned)
+        details["tune"] = model.report
+        return model
+
+    own = adapter.settings
     if data.text is not None:
-        text_only = Adapter(data.text, alpha=0, refactor=False, backend=adapter.backend)
-        evaluate("zero_shot", text_only.fit(support[:1], [0]))
-    refactor, adapter.refactor = adapter.refactor, False
-    evaluate("no_refactor", adapter)
-    adapter.refactor = refactor
-    if refactor:
-        evaluate("pointtfa", adapter)
+        text_only = Adapter(data.text, alpha=0, refactor=False, backend=own.backend)
+        evaluate("zero_shot", lambda: text_only.fit(support[:1], [0]))
+    # Ridge values are solved for CQR or for none.
+    again = own.refactor and own.values == "ridge"
+    evaluate("no_refactor", lambda: (fit if again else changed)(refactor=False))
+    if own.refactor:
+        evaluate("pointtfa", changed)
+    if options.search or cfg.get("search_hp"):
+        evaluate("search", searched)
+    if options.tune:
+        evaluate("tune", tuned)
 
     assert adapter.keys is not None
     summary = {
-        **_figures(results["pointtfa" if refactor else "no_refactor"]),
+        **_figures([*results.values()][-1]),
         "backend": adapter.active_backend,
         "kernels": report.describe_backend(adapter, device),
         "data": str(options.data),
@@ -69,16 +109,32 @@ def run(options: argparse.Namespace) -> int:
         "dim": support.shape[1],
         "classes": classes,
         "text": data.text is not None,
-        "settings": dataclasses.asdict(adapter.settings),
+        "settings": dataclasses.asdict(own),
         "results": {stage: _figures(result) for stage, result in results.items()},
         "seconds": timed.seconds,
+        **details,
     }
     if options.json:
-        print(json.dumps(summary))
-    else:
-        _print_summary(summary)
-        report.print_accuracies({TITLES[s]: (r, timed.seconds[s]) for s, r in results.items()})
+        print(json.dumps(summary, default=dataclasses.asdict))
+        return 0
+    _print_summary(summary)
+    report.print_accuracies({TITLES[s]: (r, timed.seconds[s]) for s, r in results.items()})
+    if "search" in details:
+        _print_search(**details["search"])
+    if "tune" in details:
+        print(f"\n{details['tune']}")
     return 0
+
+
+def _print_search(
+    beta: float, alpha: float, accuracy: float, edges: tuple[str, ...], on_test_labels: bool
+) -> None:
+    where = "the test labels" if on_test_labels else "the validation split"
+    print(f"\nThe search chose beta={beta:g} and alpha={alpha:g}, for {accuracy:.2%} on {where}.")
+    if on_test_labels:
+        print("A search on the labels that it reports flatters the result. --tune needs none.")
+    if edges:
+        print(f"That point is on the grid's edge in {' and '.join(edges)}; try a wider grid.")
 
 
 def _device(name: str) -> torch.device:
@@ -98,6 +154,9 @@ def _count_classes(data: files.Embeddings) -> int:
     _, classes = checks.labels_or_values("support_labels", data.support_labels, data.support, known)
     if data.support_labels.ndim == 2 and data.support_labels.shape[1] > 1:
         known = classes
+    if data.val is not None:
+        val = checks.queries("val", data.val, data.support)
+        classes = max(classes, checks.labels("val_labels", data.val_labels, val, known)[1])
     return max(classes, checks.labels("query_labels", data.query_labels, data.query, known)[1])
 
 
@@ -113,7 +172,11 @@ def _figures(result: Evaluation) -> dict[str, float]:
 def _print_summary(summary: dict[str, Any]) -> None:
     settings = {**summary["settings"], "shots": summary["settings"]["shots"] or "all"}
     shaping = {name: settings.pop(name) for name in ("shots", "select", "init", "seed")}
-    del settings["backend"], settings["num_classes"]
+    unused = ["backend", "num_classes"] + ["ridge_lambda", "ridge_text"] * (
+        settings["values"] != "ridge"
+    )
+    for name in unused + ["discriminant", "shrinkage"] * (not settings["discriminant"]):
+        del settings[name]
 
     def listed(values: dict[str, Any]) -> str:
         return " ".join(f"{k}={v:g}" if type(v) is float else f"{k}={v}" for k, v in values.items())

@@ -1,0 +1,122 @@
+"""What is solved from the support set in closed form: ridge values, and the discriminant.
+
+Both take unit rows a block at a time, and work in float64.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_RIDGE_KEYS = 16_384
+BLOCK_ELEMENTS = 2**22
+
+
+def wide(x: Tensor) -> Tensor:
+    """As float64, which MPS lacks."""
+    return (x.cpu() if x.is_mps else x).double()
+
+
+def check_ridge_size(keys: int) -> None:
+    if keys > MAX_RIDGE_KEYS:
+        raise ValueError(
+            f"values='ridge' solves a system as large as the cache, and {keys:,} keys is over "
+            f"its limit of {MAX_RIDGE_KEYS:,}; pass a smaller shots"
+        )
+
+
+def affinities(rows: Tensor, keys: Tensor, beta: float) -> Tensor:
+    return (rows @ keys.T).sub_(1).mul_(beta).exp_()
+
+
+class Ridge:
+    """Kernel ridge regression: values V for which exp(beta · (z Kᵀ − 1)) V fits some targets.
+
+    Where the keys are the rows, V = (G + λI)⁻¹ targets, with G the keys' own affinities. Where they
+    are fewer, V minimises |Φ V − targets|² + λ · trace(Vᵀ G V), with Φ the rows' affinities.
+    """
+
+    def __init__(
+        self, keys: Tensor, beta: float, rows: Tensor | Iterable[tuple[Tensor, Tensor]]
+    ) -> None:
+        """`rows` is the keys' own targets, or blocks of (rows, their targets)."""
+        self.keys, self.beta = wide(keys), beta
+        self.normal = None
+        if isinstance(rows, Tensor):
+            self.right = wide(rows)
+            return
+        self.normal = self.keys.new_zeros((len(keys), len(keys)))
+        right = None
+        for block, targets in rows:
+            features = affinities(wide(block), self.keys, beta)
+            self.normal.addmm_(features.T, features)
+            part = features.T @ wide(targets)
+            right = part if right is None else right.add_(part)
+        assert right is not None
+        self.right = right
+
+    def solve(self, strength: float) -> Tensor:
+        system = affinities(self.keys, self.keys, self.beta)
+        diagonal = system.diagonal()
+        if self.normal is None:
+            diagonal += strength
+        else:
+            system.mul_(strength).add_(self.normal)
+        diagonal += 1e-12 * diagonal.sum()  # equal keys would leave it singular
+        # The matrix is symmetric, and its transpose has the layout that is factored in place.
+        factor = torch.linalg.cholesky(system.T, out=system.T)
+        half = torch.linalg.solve_triangular(factor, self.right, upper=False)
+        return torch.linalg.solve_triangular(factor.T, half, upper=True).contiguous()
+
+
+def ridge_targets(
+    labels: Tensor, classes: int, text_scores: Tensor | None, weight: float
+) -> Tensor:
+    """One-hot labels, less `weight` times the row-centred text scores."""
+    targets = wide(torch.nn.functional.one_hot(labels, classes))
+    if text_scores is not None:
+        targets -= weight * wide(text_scores - text_scores.mean(dim=1, keepdim=True))
+    return targets
+
+
+class Moments(NamedTuple):
+    """What Gaussian discriminant analysis needs of some rows."""
+
+    sizes: Tensor  # [C]
+    sums: Tensor  # [C, D]
+    products: Tensor  # [D, D]
+
+    @classmethod
+    def of(cls, blocks: Iterable[tuple[Tensor, Tensor]], classes: int) -> "Moments":
+        """From blocks of (rows, their labels)."""
+        total: tuple[Tensor, ...] | None = None
+        for block, labels in blocks:
+            rows = wide(block)
+            one_hot = ridge_targets(labels, classes, None, 0)
+            part = one_hot.sum(dim=0), one_hot.T @ rows, rows.T @ rows
+            total = part if total is None else tuple(map(torch.add, total, part))
+        assert total is not None
+        return cls(*total)
+
+    def discriminant(self, shrinkage: float) -> Tensor:
+        """[C, D + 1]: weights, then a bias, for each class's log-likelihood against their average.
+
+        Classes share one covariance, shrunk toward a sphere. A class with no rows gets zeros.
+        """
+        present = self.sizes > 0
+        means = self.sums / self.sizes.clamp(min=1)[:, None]
+        scatter = self.products - means.T @ self.sums
+        covariance = scatter / (self.sizes.sum() - present.sum()).clamp(min=1)
+        # With one row a class, or equal rows, there is no spread to measure.
+        variance = covariance.diagonal().mean().clamp(min=1e-4 / len(covariance))
+        covariance.mul_(1 - shrinkage).diagonal().add_(shrinkage * variance)
+        centre = means[present].mean(dim=0)
+        weights = torch.cholesky_solve((means - centre).T, torch.linalg.cholesky(covariance)).T
+        biases = -0.5 * (weights * (means + centre)).sum(dim=1, keepdim=True)
+        return torch.cat([weights, biases], dim=1) * present[:, None]
+
+
+def blocks(count: int, width: int) -> list[slice]:
+    size = max(256, BLOCK_ELEMENTS // width)
+    return [slice(first, first + size) for first in range(0, count, size)]

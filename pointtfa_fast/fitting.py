@@ -1,0 +1,124 @@
+"""From a checked support set to an adapter's tensors."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pointtfa_fast import backends, checks, closed_form, selection
+from pointtfa_fast.backends.base import Cache
+from pointtfa_fast.backends.portable import no_autocast
+from pointtfa_fast.checks import Array
+from pointtfa_fast.engine import State
+from pointtfa_fast.settings import Settings
+
+
+class Support(NamedTuple):
+    rows: Tensor  # float32 [S, D], perhaps the caller's own
+    scales: Tensor  # [S]: to unit length or, if `as_given`, ones
+    values: Tensor  # labels [S], or dense values [S, C]
+    classes: int
+    text: Tensor | None
+    as_given: bool
+
+    @classmethod
+    def checked(
+        cls,
+        names: tuple[str, str],
+        features: Array,
+        labels: Array,
+        text: Tensor | None,
+        settings: Settings,
+        as_given: bool = False,
+    ) -> "Support":
+        features = checks.embeddings(names[0], features)
+        if text is not None:
+            checks.text_matches(text, names[0], features)
+            text = text.to(features.device)
+        known = settings.num_classes if text is None else len(text)
+        values, classes = checks.labels_or_values(names[1], labels, features, known, as_given)
+        return cls(
+            *checks.rows_and_scales(names[0], features, as_given), values, classes, text, as_given
+        )
+
+    def blocks(self, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Scaled rows and their labels, few enough for temporaries of that width."""
+        for block in closed_form.blocks(
+            len(self.rows), max(width, self.classes, self.rows.shape[1])
+        ):
+            yield self.rows[block] * self.scales[block, None], self.values[block]
+
+
+def build(support: Support, settings: Settings) -> State:
+    rows, values = support.rows, support.values
+    backend = backends.choose(settings.backend, rows.device)
+    if values.ndim == 2:
+        return _with_dense_values(support, settings)
+    if settings.values == "ridge":
+        closed_form.check_ridge_size(key_count(values, settings.shots))
+    keys, labels = choose_keys(support, settings, backend)
+    state = State(support.text, keys, labels.bincount(minlength=support.classes), None, None)
+    with no_autocast(rows.device):
+        if settings.values == "ridge":
+            solved = _ridge_values(support, settings, backend, keys, labels)
+            state = state._replace(dense_values=solved.float().to(rows.device))
+        if settings.discriminant:
+            moments = closed_form.Moments.of(support.blocks(1), support.classes)
+            solved = moments.discriminant(settings.shrinkage)
+            state = state._replace(discriminant_weights=solved.float().to(rows.device))
+    return state
+
+
+def key_count(labels: Tensor, shots: int | None) -> int:
+    return int(labels.bincount().clamp(max=min(shots or len(labels), len(labels))).sum())
+
+
+def choose_keys(
+    support: Support, settings: Settings, backend: backends.Backend
+) -> tuple[Tensor, Tensor]:
+    """The keys, sorted by class, and their labels."""
+    chosen = selection.select_keys(
+        *support[:3],
+        settings.shots,
+        backend=backend,
+        seed=settings.seed,
+        select=settings.select,
+        init=settings.init,
+    )
+    return selection.cache_keys(chosen, support.rows, support.as_given), chosen.labels
+
+
+def _with_dense_values(support: Support, settings: Settings) -> State:
+    for name, plain in {"shots": None, "values": "onehot", "discriminant": 0}.items():
+        if (value := getattr(settings, name)) != plain:
+            raise ValueError(
+                f"the values are a dense matrix, whose rows belong to no one class, so "
+                f"{name}={value!r} cannot apply; pass {name}={plain!r}, or one-hot values"
+            )
+    keys = support.rows.clone() if support.as_given else checks.normalize_(support.rows.clone())
+    return State(support.text, keys, None, support.values.clone(), None)
+
+
+def _ridge_values(
+    support: Support, settings: Settings, backend: backends.Backend, keys: Tensor, labels: Tensor
+) -> Tensor:
+    text = None if support.text is None else closed_form.wide(support.text)
+    weight = settings.alpha and settings.ridge_text * settings.logit_scale / settings.alpha
+
+    def targets(rows: Tensor, own: Tensor) -> Tensor:
+        scores = None if text is None else closed_form.wide(rows) @ text.T
+        return closed_form.ridge_targets(own, support.classes, scores, weight)
+
+    # A row that is a key would attend to itself, so only a smaller cache refactors its rows.
+    if len(keys) == len(support.rows):
+        return closed_form.Ridge(keys, settings.beta, targets(keys, labels)).solve(
+            settings.ridge_lambda
+        )
+    packed = backend.pack(Cache(keys)) if settings.refactor else None
+
+    def blocks() -> Iterator[tuple[Tensor, Tensor]]:
+        for rows, own in support.blocks(len(keys)):
+            z = packed.refactor(rows, settings.formula, "highest")[0] if packed else rows
+            yield z, targets(rows if settings.formula.raw_text else z, own)
+
+    return closed_form.Ridge(keys, settings.beta, blocks()).solve(settings.ridge_lambda)

@@ -1,0 +1,130 @@
+"""The accuracy at every (beta, alpha) of a grid, for the price of a few calls."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from pointtfa_fast import checks
+from pointtfa_fast.backends import grid
+from pointtfa_fast.checks import Array
+from pointtfa_fast.engine import Engine
+from pointtfa_fast.settings import MAX_FACTOR, Settings
+
+MAX_CELLS = 1_000_000
+
+
+def steps(scale: float, count: int) -> list[float]:
+    """The authors' `count` points from 0.1 up to, but not including, `scale`."""
+    return [0.1 + i * (scale - 0.1) / count for i in range(count)]
+
+
+@dataclass(frozen=True, eq=False)
+class SearchResult:
+    """The first best point, with beta in the outer loop. `accuracy` is what `evaluate` gives."""
+
+    beta: float
+    alpha: float
+    accuracy: float
+    correct: int
+    edges: tuple[str, ...]
+    """Those of "beta" and "alpha" whose best value is the least or greatest tried."""
+    grid: Tensor = field(repr=False)
+    """Accuracies, float64 [betas, alphas], on the CPU."""
+    betas: tuple[float, ...] = field(repr=False)
+    alphas: tuple[float, ...] = field(repr=False)
+
+
+def check_size(betas: int, alphas: int) -> None:
+    if betas * alphas > MAX_CELLS:
+        raise ValueError(f"{betas:,} betas × {alphas:,} alphas is over the limit of {MAX_CELLS:,}")
+
+
+def _axis(name: str, given: Array | None, default: list[float]) -> npt.NDArray[np.float64]:
+    values = checks.tensor(name, default if given is None else given).cpu().double().numpy()
+    if values.ndim > 1 or not values.size or not ((values >= 0) & (values <= MAX_FACTOR)).all():
+        raise ValueError(
+            f"{name} is {np.array2string(values, threshold=8)}; use a list of one or more numbers "
+            f"from 0 to {MAX_FACTOR:g}"
+        )
+    return values.reshape(-1)
+
+
+def search(
+    engine: Engine,
+    settings: Settings,
+    queries: Tensor,
+    targets: Tensor,
+    given_betas: Array | None,
+    given_alphas: Array | None,
+) -> SearchResult:
+    betas, alphas = (
+        _axis("betas", given_betas, steps(15, 200)),
+        _axis("alphas", given_alphas, steps(30, 20)),
+    )
+    check_size(len(betas), len(alphas))
+    if not len(queries):
+        raise ValueError("queries is empty; a search needs at least one")
+    formula = engine.formula(settings)
+    counts = _count(engine, settings, queries, targets, betas, alphas)
+
+    # Near ties may fall either way in the grid, so the winner must stand up to `evaluate`.
+    settled = np.zeros(counts.shape, bool)
+    while not settled[best := divmod(int(counts.argmax()), len(alphas))]:
+        point = formula._replace(beta=float(betas[best[0]]), alpha=float(alphas[best[1]]))
+        labels = engine.rank(queries, point, settings.working_precision).labels
+        same = alphas == point.alpha
+        if engine.cache.text is None and point.alpha > 0:
+            same = alphas > 0  # alpha then scales every logit alike
+        counts[best[0], same], settled[best[0], same] = int((labels == targets).sum()), True
+
+    axes = {"beta": (betas, betas[best[0]])}
+    if engine.cache.text is not None:
+        axes["alpha"] = alphas, alphas[best[1]]
+    return SearchResult(
+        beta=float(betas[best[0]]),
+        alpha=float(alphas[best[1]]),
+        accuracy=int(counts[best]) / len(queries),
+        correct=int(counts[best]),
+        edges=tuple(
+            name
+            for name, (all_, own) in axes.items()
+            if np.ptp(all_) and own in (all_.min(), all_.max())
+        ),
+        grid=torch.from_numpy(counts / len(queries)),
+        betas=tuple(betas.tolist()),
+        alphas=tuple(alphas.tolist()),
+    )
+
+
+def _count(
+    engine: Engine,
+    settings: Settings,
+    queries: Tensor,
+    targets: Tensor,
+    betas: npt.NDArray[np.float64],
+    alphas: npt.NDArray[np.float64],
+) -> npt.NDArray[np.int64]:
+    cache, formula = engine.cache, engine.formula(settings)
+    # An error of the mix counts once for each key of a class, against a row's scale of about one.
+    if cache.class_sizes is not None:
+        weight = float(cache.class_sizes.max())
+    else:
+        assert cache.dense is not None
+        sizes = torch.linalg.vector_norm(cache.dense, 1, dim=0)
+        weight = len(cache.keys) if not cache.signed else max(float(sizes.max()), len(cache.keys))
+    grids = grid.plan(betas, alphas, 2 * engine.rank.key_length, max(5e-5 / weight, 1e-12))
+    counts = np.zeros((len(betas), len(alphas)), np.int64)
+    for first in range(0, len(queries), engine.rank.batch):
+        batch = slice(first, first + engine.rank.batch)
+        rows, own = checks.float_rows(queries[batch], rescale=True), targets[batch]
+        checks.refuse_bad_rows("queries", rows, first=first)
+        if cache.excluded is not None:
+            possible = ~cache.excluded[own]
+            if not possible.all():
+                rows, own = rows[possible], own[possible]
+        for places, part in grids:
+            counts[places] += engine.packed.count_correct(rows, formula, part, own).cpu().numpy()
+    return counts

@@ -1,0 +1,122 @@
+"""Which rows `tune` builds caches from, and which it scores. No row is on both sides of a split."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from pointtfa_fast import backends, checks, draws, fitting
+from pointtfa_fast.fitting import Support
+from pointtfa_fast.settings import Settings
+
+# Selection works on a sample, so that its time does not grow with the support set.
+MAX_KEYS = 3200
+MAX_CLUSTERED_KEYS = 1200
+MAX_CLUSTERED_ROWS = 6000
+MAX_CLASSES = 500
+MAX_VALIDATION_ROWS = 5000
+LEAST_ROWS = 8
+"""A class's sample is never cut below this. Classes are left out instead."""
+
+
+@dataclass(frozen=True)
+class Split:
+    rows: Tensor  # unit rows to fit on
+    labels: Tensor
+    keys: Tensor  # the cache made from them
+    key_labels: Tensor
+    held: Tensor  # unit rows to score
+
+
+@dataclass(frozen=True)
+class Folds:
+    splits: list[Split]
+    labels: Tensor  # of the held rows, split after split
+    classes: int
+    text: Tensor | None
+    # Where every row is a key and every split is a fold: the held rows in that order, then the rest.
+    all_rows: tuple[Tensor, Tensor] | None
+    description: str
+
+
+def _sample(
+    labels: npt.NDArray[np.int64], settings: Settings
+) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.intp], bool]:
+    """Rows, class by class in random order; their classes; and whether their cache is clustered."""
+    sizes = np.bincount(labels)
+    shots = min(settings.shots or len(labels), len(labels))
+    clustered = bool(sizes.max() > shots)
+    budget = MAX_CLUSTERED_ROWS if clustered else MAX_KEYS
+    least = np.minimum(sizes, max(LEAST_ROWS, 2 * shots * clustered))
+    classes = np.flatnonzero(sizes)
+    classes = classes[np.argsort(draws.uniform(settings.seed, classes, 2**32), kind="stable")]
+    fits = np.cumsum(least[classes]) <= budget
+    if clustered:
+        fits &= np.cumsum(np.minimum(sizes, shots)[classes]) <= MAX_CLUSTERED_KEYS
+    classes = np.sort(classes[: min(max(fits.sum(), 2), MAX_CLASSES)])
+
+    spare = (sizes - least)[classes]
+    share = min(max(budget - least[classes].sum(), 0) / max(spare.sum(), 1), 1)
+    quotas = np.zeros_like(sizes)
+    quotas[classes] = np.minimum(least[classes] + (spare * share).astype(int), budget)
+    order = np.argsort(labels, kind="stable")
+    places = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[labels[order]]
+    order = order[
+        np.lexsort((draws.uniform(settings.seed + 1, labels[order], places), labels[order]))
+    ]
+    return order[places < quotas[labels[order]]], classes, clustered
+
+
+def make_folds(
+    support: Support, settings: Settings, validation: tuple[Tensor, Tensor] | None
+) -> Folds | None:
+    """None if there is nothing to score."""
+    device = support.rows.device
+    picked, classes, clustered = _sample(support.values.cpu().numpy(), settings)
+    index, kept = torch.from_numpy(picked).to(device), torch.from_numpy(classes).to(device)
+    renumber = support.values.new_full((support.classes,), -1)
+    renumber[kept] = torch.arange(len(kept), device=device)
+    rows, labels = checks.normalize_(support.rows[index]), renumber[support.values[index]]
+    text = None if support.text is None else checks.unit_rows("text_weights", support.text[kept])
+    backend = backends.choose(settings.backend, device)
+
+    def split(own: Tensor, own_labels: Tensor, held: Tensor) -> Split:
+        part = Support(own, own.new_ones(len(own)), own_labels, len(kept), text, as_given=False)
+        return Split(own, own_labels, *fitting.choose_keys(part, settings, backend), held)
+
+    source = f"{len(rows):,} support rows"
+    if len(rows) < len(support.rows):
+        source = f"a sample of {source} in {len(kept):,} classes"
+    if validation is not None:
+        usable = (renumber[validation[1]] >= 0).nonzero()[:, 0]
+        if len(usable) > MAX_VALIDATION_ROWS:
+            usable = usable[draws.random_rows(settings.seed, 0, len(usable), MAX_VALIDATION_ROWS)]
+        if not len(usable):
+            return None
+        held, held_labels = (
+            checks.unit_rows("validation", validation[0][usable]),
+            validation[1][usable],
+        )
+        about = f"{len(usable):,} validation rows, against {source}"
+        return Folds(
+            [split(rows, labels, held)], renumber[held_labels], len(kept), text, None, about
+        )
+
+    # A class's only row is never held out, since nothing could then stand for its class.
+    scored = (labels.bincount()[labels] > 1).nonzero()[:, 0]
+    count = min(4 if clustered else 10, len(scored))
+    if not count:
+        return None
+    folds = [scored[fold::count] for fold in range(count)]
+    everything = torch.arange(len(rows), device=device)
+    rests = [everything[~torch.isin(everything, fold)] for fold in folds]
+    splits = [
+        split(rows[rest], labels[rest], rows[fold]) for fold, rest in zip(folds, rests, strict=True)
+    ]
+    order = torch.cat([*folds, everything[~torch.isin(everything, scored)]])
+    all_rows = None if clustered else (rows[order], labels[order])
+    return Folds(
+        splits, labels[torch.cat(folds)], len(kept), text, all_rows, f"{count} folds of {source}"
+    )

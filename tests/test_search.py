@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pointtfa_fast import Adapter, search
+from pointtfa_fast.backends import grid
+from tests.support import fitted_terms, hard, randn, small
+
+
+def assert_matches_brute_force(adapter, query, labels, betas=None, alphas=None):
+    """Each cell lies between the counts with every near tie lost and with every one won."""
+    before = adapter.settings
+    found = adapter.search(query, labels, betas, alphas)
+    assert adapter.settings == before
+    no_text = adapter.text_weights is None and not adapter.discriminant
+    counts, own = (found.grid * len(labels)).round(), labels[:, None]
+    for beta, row in zip(found.betas, counts, strict=True):
+        text, cache = fitted_terms(adapter, query, beta=beta, alpha=1, relative=no_text)
+        for alpha, count in zip(found.alphas, row, strict=True):
+            logits = text + alpha * cache
+            if adapter.text_weights is None and adapter.class_sizes is not None:
+                logits[:, adapter.class_sizes.cpu() == 0] = -1e300
+            lead = logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).amax(dim=1)
+            tie = 2e-4 * (text.abs() + alpha * cache.abs()).amax(dim=1)
+            assert (lead > tie).sum() <= count <= (lead >= -tie).sum(), (beta, alpha)
+    first = divmod(int(found.grid.argmax()), len(found.alphas))
+    assert (found.beta, found.alpha) == (found.betas[first[0]], found.alphas[first[1]])
+    adapter.beta, adapter.alpha = found.beta, found.alpha
+    assert found.accuracy == found.grid.max() == adapter.evaluate(query, labels).accuracy
+    return found
+
+
+@pytest.mark.parametrize("text", [False, True], ids=["no text", "text"])
+def test_the_authors_grid(target, text):
+    data = target.affordable(small(2100, 110, 24, 21, text), queries=12, support=300)
+    adapter = target.fit(data, num_classes=21)
+    found = assert_matches_brute_force(adapter, target.put(data.query), data.query_labels)
+    assert found.grid.shape == (200, 20)
+    assert (found.betas[134], found.alphas[3]) == pytest.approx((10.083, 4.585))
+    assert len(found.grid.unique()) > 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"refactor": False},
+        {"zero_shot_query": "raw", "balance": True},
+        {"values": "ridge", "beta": 2},
+        {"discriminant": 0.3},
+    ],
+    ids=str,
+)
+def test_settings(target, settings):
+    data = target.affordable(hard("skewed", 500, 70, 20, 6, spread=2, text=True), queries=8)
+    axes = search.steps(50, 40), [0, 0.3, 5, 40]
+    assert_matches_brute_force(
+        target.fit(data, **settings), target.put(data.query), data.query_labels, *axes
+    )
+
+
+@given(
+    betas=st.lists(st.floats(0, 300), min_size=1, max_size=40),
+    alphas=st.lists(st.floats(0.01, 1000) | st.just(0), min_size=1, max_size=4),
+    classes=st.integers(1, 40),
+    queries=st.integers(1, 60),
+    text=st.booleans(),
+)
+def test_any_lists(target, betas, alphas, classes, queries, text):
+    data = target.affordable(hard("far", 45, queries, 6, classes, spread=1, text=text), queries=3)
+    adapter = target.fit(data, num_classes=classes, refactor=False)
+    assert_matches_brute_force(adapter, target.put(data.query), data.query_labels, betas, alphas)
+
+
+def test_betas_at_which_logits_underflow(target):
+    data = target.affordable(hard("far", 200, 60, 16, 5, spread=1), queries=6)
+    adapter, betas = (
+        target.fit(data, refactor=False),
+        np.geomspace(0.01, 5000, 1500)[:: 1 + 49 * target.interpreted],
+    )
+    assert_matches_brute_force(adapter, target.put(data.query), data.query_labels, betas, [1])
+
+
+def test_long_keys_and_soft_values(target):
+    data = target.affordable(small(200, 60, 16, 5))
+    keys = target.put(data.support * torch.linspace(0.5, 3, 200)[:, None]).T
+    for values in (data.support_labels, randn(200, 5).softmax(dim=1)):
+        adapter = Adapter.from_cache(keys, values, data.text.T, backend=target.backend)
+        assert_matches_brute_force(
+            adapter, target.put(data.query), data.query_labels, search.steps(15, 50), [0.01, 1]
+        )
+
+
+def test_few_nodes_serve_the_authors_betas():
+    betas, x = np.array(search.steps(15, 200)), np.linspace(-2, 0, 999)
+    ((places, points),) = grid.plan(betas, np.ones(1), 2, 1e-7)
+    mixed = points.mixing.numpy().T @ np.exp(np.outer(points.nodes.numpy(), x))
+    assert len(points.nodes) <= 16
+    assert np.abs(mixed - np.exp(np.outer(betas[places], x))).max() < 3e-7
+
+
+def test_edges():
+    data = small()
+    adapter = Adapter(data.text).fit(data.support, data.support_labels)
+    assert adapter.search(data.query, data.query_labels, [1, 2], [3, 4]).edges == ("beta", "alpha")
+    assert adapter.search(data.query, data.query_labels, [1], [3]).edges == ()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"betas": []}, "betas is"),
+        ({"betas": [1, -1]}, "betas is"),
+        ({"alphas": [float("nan")]}, "alphas is"),
+        ({"betas": np.ones(2000), "alphas": np.ones(2000)}, "over the limit"),
+        ({"queries": torch.zeros(20, 48)}, "queries row 0 is all zero"),
+        ({"queries": torch.zeros(0, 48), "labels": []}, "queries is empty"),
+        ({"labels": [9] * 20}, r"labels\[0\] is 9"),
+    ],
+)
+def test_refusals(changes, message):
+    data = small()
+    adapter = Adapter().fit(data.support, data.support_labels)
+    with pytest.raises(ValueError, match=message):
+        adapter.search(**{"queries": data.query, "labels": data.query_labels, **changes})
