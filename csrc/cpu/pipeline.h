@@ -140,13 +140,14 @@ class Cache {
       for (int p = 0; p < group.panels(); ++p) {
         const int begin = group.first(p), n = group.size(p);
         search.sum_classes(z + begin, n);
+        search.compare(results.targets + first + begin, n,
+                       formula.balance ? cache.balance.data() : nullptr);
         const float* text =
             cache.text ? text_terms(text_queries + begin, n, [](int, float) { return false; })
                        : nullptr;
         for (int i = 0; i < n; ++i) {
           search.count(i, results.targets[first + begin + i],
-                       text ? text + i * text_stride() : nullptr,
-                       formula.balance ? cache.balance.data() : nullptr, cache.excluded.data());
+                       text ? text + i * text_stride() : nullptr, cache.excluded.data());
         }
       }
       search.publish();

@@ -66,33 +66,46 @@ class Search {
       for (int lane = 0; lane < lanes_; lane += kLanes) add_run(nullptr, 0, c, lane);
   }
 
-  // Counts query i of the panel. `text` is its text term, or null.
-  void count(int i, int64_t target, const float* text, const float* balance,
-             const float* excluded) {
+  // Finds the classes that are well behind each query's target at every node. Sums are smooth in
+  // beta, so those are behind in between as well.
+  void compare(const int64_t* targets, int count, const float* balance) {
     const int nodes = grid_.nodes;
-    scratch_.resize(2 * width_ + 2 * nodes);
-    float *low = scratch_.data(), *high = low + width_, *own = high + width_, *lead = own + nodes;
+    own_.assign(nodes * lanes_, 0);
+    for (int i = 0; i < count; ++i)
+      for (int n = 0; n < nodes; ++n)
+        own_[n * lanes_ + i] = sums(targets[i], n)[i] * (balance ? balance[targets[i]] : 1);
+    behind_.resize(int64_t(values_.classes) * lanes_);
+    for (int64_t c = 0; c < values_.classes; ++c) {
+      for (int lane = 0; lane < lanes_; lane += kLanes) {
+        Floats least = splat(kInfinity);
+        for (int n = 0; n < nodes; ++n) {
+          const Floats theirs = load(sums(c, n) + lane) * (balance ? balance[c] : 1);
+          store(sums(c, n) + lane, theirs);
+          least = min(least, load(&own_[n * lanes_ + lane]) * 0.8f - theirs);
+        }
+        store(&behind_[c * lanes_ + lane], least);
+      }
+    }
+  }
+
+  // Counts query i of the panel. `text` is its text term, or null.
+  void count(int i, int64_t target, const float* text, const float* excluded) {
+    scratch_.resize(2 * width_ + grid_.nodes);
+    float *low = scratch_.data(), *high = low + width_, *lead = high + width_;
     std::fill_n(low, width_, -kInfinity);
     std::fill_n(high, width_, kInfinity);
-    for (int n = 0; n < nodes; ++n) own[n] = sums(target, n)[i] * (balance ? balance[target] : 1);
-    for (int c = 0; c < values_.classes; ++c) {
+    for (int64_t c = 0; c < values_.classes; ++c) {
       if (c == target || excluded[c] < 0) continue;
       float gap = text ? text[target] - text[c] : 0;
       if (gap == 0) gap = c > target ? 1e-30f : -1e-30f;  // of equal logits, the lowest class wins
-      // Sums are smooth in beta, so a class well behind at every node is behind in between.
-      bool behind = gap > 0 || (!text && positive_alphas_);
-      const float factor = balance ? balance[c] : 1;
-      for (int n = 0; n < nodes; ++n) {
-        lead[n] = own[n] - factor * sums(c, n)[i];
-        behind &= lead[n] > 0.2f * own[n];
-      }
-      if (!behind) narrow(lead, gap, low, high);
+      if (behind_[c * lanes_ + i] > 0 && (gap > 0 || (!text && positive_alphas_))) continue;
+      for (int n = 0; n < grid_.nodes; ++n) lead[n] = own_[n * lanes_ + i] - sums(c, n)[i];
+      narrow(lead, gap, low, high);
     }
     for (int b = 0; b < width_; b += kLanes) {
       // The factor that makes the sums absolute. With no text, only their ratios matter.
-      Floats factor = splat(1);
-      for (int lane = 0; text && lane < kLanes; ++lane)
-        factor[lane] = std::exp2(betas_[b + lane] * (peaks_[i] - kLog2E));
+      const Floats factor =
+          text ? exp2(min(load(&betas_[b]) * (peaks_[i] - kLog2E), splat(100))) : splat(1);
       for (int a = 0; a < grid_.alphas; ++a) {
         const Floats weight = factor * grid_.alpha_values[a];
         const Ints right = (weight > load(low + b)) & (weight < load(high + b));
@@ -119,6 +132,8 @@ class Search {
   int64_t width_;
   int lanes_ = 0;
   std::vector<float> mixing_, betas_, class_peaks_, scratch_;
+  std::vector<float> own_;       // [node][lane]: the targets' sums
+  std::vector<float> behind_;    // [class][lane]: positive if so
   std::vector<int32_t> counts_;  // [alphas, width_]
   float* sums_ = nullptr;        // [class][node][lane]
   alignas(64) float peaks_[kPanel];

@@ -56,7 +56,7 @@ inline Ints splat_word(const void* p) {
   return splat_int(word);
 }
 
-// 2^x for x <= 0, within 2e-7. It keeps NaN, and gives 0 below 2^-100, since products of smaller
+// 2^x for x < 128, within 2e-7. It keeps NaN, and gives 0 below 2^-100, since products of smaller
 // weights would be denormal, and slow.
 inline Floats exp2(Floats x) {
   const Floats lowest = splat(-100.f), clamped = max(lowest, x);

@@ -79,6 +79,8 @@ class TorchPacked(BlockwisePacked):
         the earlier peak less that one."""
         keys, dense = self.cache.keys, self.cache.dense
         size = max(1, BLOCK_ELEMENTS // max(*query.shape, 1 if dense is None else dense.shape[1]))
+        if query.is_cpu:  # with few queries, converting keys is the cost, so stay in the L2 cache
+            size = min(size, max(2**17 // keys.shape[1], 16 * len(query)))
         peak = None
         for first in range(0, len(keys), size):
             span = slice(first, first + size)

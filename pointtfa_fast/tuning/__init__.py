@@ -182,9 +182,7 @@ def choose(
         closed_form.check_ridge_size(keys)
     elif "ridge" in kinds and keys > closed_form.MAX_RIDGE_KEYS:
         kinds.remove("ridge")
-        notes.append(
-            f"Ridge values were not tried, since the cache has over {closed_form.MAX_RIDGE_KEYS:,} keys."
-        )
+        notes.append(f"Ridge values were not tried: {keys:,} keys are too many.")
 
     with no_autocast(support.rows.device):
         folds = make_folds(support, base, validation)

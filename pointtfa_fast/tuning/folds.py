@@ -36,7 +36,7 @@ class Folds:
     labels: Tensor  # of the held rows, split after split
     classes: int
     text: Tensor | None
-    # Where every row is a key and every split is a fold: the held rows in that order, then the rest.
+    # For folds in which every row is a key: the held rows in that order, then the rest.
     all_rows: tuple[Tensor, Tensor] | None
     description: str
 

@@ -85,7 +85,7 @@ class Terms:
     def ridge(
         self, tau: float | None, text_tau: float | None, beta: float, strength: float
     ) -> Tensor:
-        """What ridge predicts of the one-hot labels and, beside that, of the centred text scores."""
+        """What ridge predicts of the one-hot labels and, beside that, the centred text scores."""
         if self.folds.all_rows is not None and tau is None:
             return self._ridge_by_folds(*self.folds.all_rows, beta, strength)
         problems = zip(
@@ -119,7 +119,7 @@ class Terms:
         return self.recall(self.problems, tau, text_tau, beta)
 
     def _ridge_by_folds(self, rows: Tensor, labels: Tensor, beta: float, strength: float) -> Tensor:
-        """With H the inverse of the whole system, a fold f held out misses by H_ff⁻¹ (H targets)_f."""
+        """With H the whole system's inverse, a held-out fold f misses by H_ff⁻¹ (H targets)_f."""
         targets = self._targets(rows, labels)
         # Float32 is twice as fast, and enough while the system is this far from singular.
         dtype = working_dtype(rows.device) if strength >= 3e-3 else torch.float64

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 RIVALS = 8
-"""Only each term's few best classes of a row, and its label, are compared. The rest hardly count."""
+"""Only each term's few best classes of a row, and its label, are compared."""
 PULL = 1e-2
 """Toward zero, for terms of unit spread and in nats over all rows. It keeps weights finite where
 every row is right."""
