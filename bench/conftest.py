@@ -21,6 +21,9 @@ def pytest_addoption(parser):
         help="real embeddings to time: anything that `pointtfa-fast eval` reads, or a folder of "
         "such. Write --data=PATH, and repeat it for more",
     )
+    parser.addoption(
+        "--large", action="store_true", help="also time very large caches (10 GB of memory)"
+    )
 
 
 def _sources(path):
@@ -51,6 +54,12 @@ def pytest_generate_tests(metafunc):
     for name, cases in _cases(tuple(metafunc.config.getoption("data"))).items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, cases, ids=str)
+
+
+@pytest.fixture
+def record():
+    """Adds a Result to the closing table."""
+    return RESULTS.append
 
 
 @pytest.fixture

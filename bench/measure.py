@@ -26,7 +26,7 @@ class Result:
     quality: str = ""
 
 
-def _kilobytes(field: str) -> int:
+def kilobytes(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -38,11 +38,11 @@ def peak_megabytes(function: Callable[[], Any]) -> float | None:
         Path("/proc/self/clear_refs").write_text("5")
     except (OSError, AttributeError, TypeError):
         return None
-    before = _kilobytes("VmRSS")
+    before = kilobytes("VmRSS")
     # A new thread has no scratch left over from earlier calls.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(function).result()
-    return (_kilobytes("VmHWM") - before) / 1024
+    return (kilobytes("VmHWM") - before) / 1024
 
 
 def gpu_megabytes(function: Callable[[], Any]) -> float:
@@ -57,16 +57,20 @@ def measure(
     benchmark: Any, case: Case, contender: str, function: Callable[[], Any]
 ) -> tuple[Result, Any]:
     """The median time of about half a second of calls, and the function's output. A call that
-    takes over a second is timed once, and its memory is not measured."""
+    takes over a second is timed once, after the call that measures its memory."""
 
     def seconds_of_one() -> float:
         start = time.perf_counter()
         function()
         return time.perf_counter() - start
 
-    rounds, megabytes = 1, None
-    if seconds_of_one() < 1 or (contender == "compile" and seconds_of_one() < 1):
-        megabytes = peak_megabytes(function)
+    if contender == "compile":
+        function()
+    start = time.perf_counter()
+    rounds, megabytes = 1, peak_megabytes(function)
+    if time.perf_counter() - start < 1.2:
+        function()
+        megabytes = peak_megabytes(function)  # now without what a library sets up only once
         time.sleep(0.3)  # the last contender's idle threads spin for a while
         function()
         rounds = min(max(int(0.5 / seconds_of_one()), 5), 2000)

@@ -61,7 +61,7 @@ def test_kernel(timed, kernel_case, kernel):
     rates = map(max, zip(*(backend.kernels.module.ceilings() for _ in range(20)), strict=True))
     ceiling = dict(zip(["float32", "int16", "int8"], rates, strict=True))[unit]
     adapter = problem.adapter(refactor=unit == "int8")
-    packed = backend.pack(adapter._state().to_cache(adapter.settings))
+    packed = adapter._engine.packed
     method = packed.refactor if unit == "int8" else packed.logits
     precision = "highest" if unit == "float32" else "high"
     operations = 2 * len(problem.query) * problem.keys.numel() / torch.get_num_threads()

@@ -1,20 +1,35 @@
 """`Adapter`: the whole method behind one object."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from pointtfa_fast import backends, checks, fitting, search, tuning
+from pointtfa_fast import (
+    backends,
+    checks,
+    files,
+    fitting,
+    growing,
+    search,
+    sharding,
+    storage,
+    tuning,
+)
+from pointtfa_fast.backends.sharded import Ranks
 from pointtfa_fast.checks import Array
-from pointtfa_fast.engine import Engine, State
+from pointtfa_fast.engine import Engine
 from pointtfa_fast.fitting import Support
 from pointtfa_fast.metrics import Evaluation
+from pointtfa_fast.progress import shown
 from pointtfa_fast.search import SearchResult
 from pointtfa_fast.settings import Settings
+from pointtfa_fast.state import State
 from pointtfa_fast.tuning.report import TuneReport
 
 T = TypeVar("T")
@@ -62,6 +77,9 @@ class Adapter(torch.nn.Module):
         ridge_text: The share of the text term that ridge values take as already explained.
         discriminant: The weight of a further, linear term: Gaussian discriminant analysis.
         shrinkage: How far its covariance is drawn toward a sphere.
+        memory_limit: Bytes, or text such as "1GB". A cache that would not fit streams from the
+            array that it was fitted on. By default, the device's memory.
+        class_names: One for each class. They are only kept, and saved.
     """
 
     shots = _Setting[int | None]()
@@ -83,6 +101,8 @@ class Adapter(torch.nn.Module):
     ridge_text = _Setting[float]()
     discriminant = _Setting[float]()
     shrinkage = _Setting[float]()
+    memory_limit = _Setting[int | None]()
+    class_names = _Setting[Sequence[str] | None]()
 
     settings: Settings
     text_weights: Tensor | None
@@ -90,6 +110,8 @@ class Adapter(torch.nn.Module):
     class_sizes: Tensor | None
     dense_values: Tensor | None
     discriminant_weights: Tensor | None
+    source_scales: Tensor | None
+    source_labels: Tensor | None
     report: TuneReport | None = None
 
     def __init__(
@@ -115,17 +137,18 @@ class Adapter(torch.nn.Module):
         ridge_text: float = 1.0,
         discriminant: float = 0.0,
         shrinkage: float = 0.1,
+        memory_limit: int | str | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> None:
         arguments = locals()
         super().__init__()
         self._engine: Engine | None = None
+        self._ranks: Ranks | None = None
         for name in State._fields:
             self.register_buffer(name, None)
         if text_weights is not None:
             with torch.inference_mode(False):
-                text = checks.matrix("text_weights", text_weights, "[C, D]")
-                checks.class_count("text_weights", len(text))
-                self.text_weights = checks.unit_rows("text_weights", text)
+                self.text_weights = checks.text_weights(text_weights)
         self._configure(
             Settings(**{f.name: arguments[f.name] for f in dataclasses.fields(Settings)})
         )
@@ -150,42 +173,96 @@ class Adapter(torch.nn.Module):
             Support.checked(names, keys, values, adapter.text_weights, own, True), own
         )
 
-    def fit(self, features: Array, labels: Array) -> "Adapter":
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **settings: Any) -> "Adapter":
+        """What `save` wrote, on the CPU, with the file mapped. `settings` override its own."""
+        with files.blaming(Path(path)), torch.inference_mode(False):
+            saved = storage.read(Path(path))
+            adapter = cls(**{**saved.settings, **settings})
+            adapter._adopt(saved.state, adapter.settings)
+        adapter.report = saved.report
+        return adapter
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the cache, settings and class names to one safetensors file, atomically."""
+        storage.write(Path(path), self._whole("save").state, self.settings, self.report)
+
+    def fit(self, features: Array, labels: Array, *, group: Any = None) -> "Adapter":
         """Builds the cache from features [S, D] and labels [S], on the features' device.
 
-        `labels` may also be one-hot or, with `shots=None`, any matrix of values [S, C].
+        `labels` may also be one-hot or, with `shots=None`, any matrix of values [S, C]. With a
+        `torch.distributed` process `group`, each rank passes its own share of the rows, and from
+        then on every rank makes the same calls.
         """
-        names, settings = ("features", "labels"), self.settings
-        return self._fit(
-            Support.checked(names, features, labels, self.text_weights, settings), settings
-        )
+        text, settings = self.text_weights, self.settings
+        if group is None:
+            return self._fit(
+                Support.checked(("features", "labels"), features, labels, text, settings), settings
+            )
+        with torch.inference_mode(False):
+            ranks = Ranks(group)
+            self._take(
+                Engine(
+                    sharding.build(ranks, features, labels, text, settings), settings, 1.0, ranks
+                ),
+                settings,
+            )
+        self.report = None
+        return self
+
+    def add(
+        self,
+        features: Array,
+        labels: Array,
+        *,
+        text_weights: Array | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> "Adapter":
+        """Adds examples, of old classes or new ones. For the full set, this equals one `fit`.
+
+        A class that then has more than `shots` keys is cut back, with each old key counting as one
+        row. `text_weights` and `class_names` replace the old ones, and must cover every class.
+        """
+        engine = self._whole("add")
+        if engine.streams:
+            raise ValueError(
+                "this cache streams from the array that it was fitted on, so it cannot grow; "
+                "append to that array and fit again"
+            )
+        state = engine.state
+        names: Any = self.class_names if class_names is None else class_names
+        settings = dataclasses.replace(self.settings, class_names=names)
+        with torch.inference_mode(False):
+            if text_weights is not None:
+                state = state._replace(text_weights=checks.text_weights(text_weights))
+            return self._fit(growing.joined(state, features, labels, settings), settings)
 
     def forward(self, queries: Array) -> Tensor:
         """Float32 logits [..., C] for queries [..., D]."""
         engine, settings = self._ready(), self.settings
-        queries = checks.queries("queries", queries, engine.cache.keys)
-        rows = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
+        rows, shape, _ = engine.checked(queries, settings)
         logits = engine.logits(rows, engine.formula(settings), settings.working_precision)
-        return logits if queries.ndim == 2 else logits.view(*queries.shape[:-1], logits.shape[1])
+        return logits if len(shape) == 1 else logits.view(*shape, logits.shape[1])
 
     def predict(self, queries: Array, *, progress: bool = False) -> Tensor:
         """Int64 labels [...] for queries [..., D], with near ties redone at higher precision."""
         engine, settings = self._ready(), self.settings
-        queries = checks.queries("queries", queries, engine.cache.keys)
-        rows = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
-        labels = engine.rank(
-            rows, engine.formula(settings), settings.working_precision, None, progress
-        ).labels
-        return labels if queries.ndim == 2 else labels.view(queries.shape[:-1])
+        rows, shape, _ = engine.checked(queries, settings)
+        with shown(progress):
+            labels = engine.rank(rows, engine.formula(settings), settings.working_precision).labels
+        return labels if len(shape) == 1 else labels.view(shape)
 
     def evaluate(self, queries: Array, labels: Array, *, progress: bool = False) -> Evaluation:
         """The accuracy of `predict` against labels [...]. `progress` shows a bar on long runs."""
-        (engine, rows, targets), settings = self._labelled(queries, labels), self.settings
-        ranking = engine.rank(
-            rows, engine.formula(settings), settings.working_precision, targets, progress
-        )
-        assert ranking.places is not None
-        return Evaluation.from_places(ranking.places, targets, engine.cache.num_classes)
+        engine, settings = self._ready(), self.settings
+        rows, _, targets = engine.checked(queries, settings, (labels,))
+        with shown(progress):
+            places = engine.rank(
+                rows, engine.formula(settings), settings.working_precision, targets
+            ).places
+        assert places is not None
+        assert targets is not None
+        return Evaluation.from_places(places, targets, engine.cache.num_classes)
 
     def search(
         self, queries: Array, labels: Array, betas: Array | None = None, alphas: Array | None = None
@@ -194,7 +271,9 @@ class Adapter(torch.nn.Module):
 
         A best point found on the test labels flatters the result. `tune` needs none.
         """
-        engine, rows, targets = self._labelled(queries, labels)
+        engine, axes = self._ready(), (betas, alphas)
+        rows, _, targets = engine.checked(queries, self.settings, (labels,), axes)
+        assert targets is not None
         return search.search(engine, self.settings, rows, targets, betas, alphas)
 
     def tune(
@@ -214,7 +293,7 @@ class Adapter(torch.nn.Module):
             names = ", ".join(field.name for field in dataclasses.fields(Settings))
             raise TypeError(f"{unknown[0]} is not a setting; tune can pin {names}")
         settings = dataclasses.replace(self.settings, **{**tuning.PAPER, **pinned})
-        State(self.text_weights, None, None, None, None).check_settings(settings)
+        State(self.text_weights).check_settings(settings)
         support = Support.checked(
             ("features", "labels"), features, labels, self.text_weights, settings
         )
@@ -232,8 +311,16 @@ class Adapter(torch.nn.Module):
     @property
     def key_labels(self) -> Tensor | None:
         """The label of each row of `keys`, or None if the cache was given dense values."""
-        sizes = self._ready().state.class_sizes
+        state = self._ready().state
+        if state.source_labels is not None:
+            return state.source_labels
+        sizes = state.class_sizes
         return None if sizes is None else torch.repeat_interleave(sizes)
+
+    @property
+    def key_count(self) -> int:
+        """The keys in the cache, over all ranks."""
+        return len(self._ready().cache.keys)
 
     @property
     def active_backend(self) -> str:
@@ -246,33 +333,33 @@ class Adapter(torch.nn.Module):
         return self._ready().rank.error_bound(self.settings.formula, self.precision)
 
     def extra_repr(self) -> str:
-        shown = dataclasses.asdict(self.settings)
+        fields = dataclasses.asdict(self.settings)
         if self.keys is not None:
-            shown = {"keys": list(self.keys.shape), **shown}
-        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+            fields = {"keys": list(self.keys.shape), **fields}
+        return ", ".join(f"{name}={x!r}" for name, x in fields.items() if name != "class_names")
 
     @torch.inference_mode(False)
     def _fit(self, support: Support, settings: Settings) -> "Adapter":
         state = fitting.build(support, settings)
-        self._adopt(state, settings, key_length=None if support.as_given else 1.0)
+        self._take(Engine(state, settings, None if support.as_given else 1.0, None), settings)
         self.report = None
         return self
 
-    def _labelled(self, queries: Array, labels: Array) -> tuple[Engine, Tensor, Tensor]:
-        """The engine, [Q, D] queries and their labels."""
-        engine = self._ready()
-        queries = checks.queries("queries", queries, engine.cache.keys)
-        targets, _ = checks.labels("labels", labels, queries, engine.cache.num_classes)
-        return engine, queries.reshape(-1, queries.shape[-1]), targets
+    def _whole(self, action: str) -> Engine:
+        if self._ranks is not None:
+            raise ValueError(f"{action} needs the whole cache, and this rank has only its share")
+        return self._ready()
 
     def _state(self) -> State:
         return State(**self._buffers)
 
-    def _adopt(self, state: State, settings: Settings, key_length: float | None = None) -> Engine:
-        """Packs first, so that a refusal leaves the adapter as it was."""
-        engine = Engine(state, settings, key_length)
+    def _adopt(self, state: State, settings: Settings) -> Engine:
+        return self._take(Engine(state, settings, None, self._ranks), settings)
+
+    def _take(self, engine: Engine, settings: Settings) -> Engine:
+        """Only a finished engine changes the adapter, so a refusal leaves it as it was."""
         self._buffers.update(engine.state._asdict())
-        self.settings, self._engine = settings, engine
+        self.settings, self._engine, self._ranks = settings, engine, engine.ranks
         return engine
 
     def _configure(self, settings: Settings) -> None:
@@ -290,11 +377,23 @@ class Adapter(torch.nn.Module):
         return self._adopt(self._state(), self.settings)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Adapter":
-        super()._apply(fn, recurse)
+        # Keys that stream stay where they lie. They may be larger than any device.
+        streams = self._engine is not None and self._engine.streams
+        kept = (
+            ("keys", "source_scales", "source_labels")
+            if streams or self.source_scales is not None
+            else ()
+        )
+        own = {name: self._buffers[name] for name in kept}
+        self._buffers.update(dict.fromkeys(kept))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(own)
         if self._engine is not None and not self._engine.is_current(self._buffers):
             self._engine = None
             # Packing waits for the GPU, which a call must not. A refusal is left for the call.
-            if self.keys is not None and self.keys.is_cuda:
+            if self._ranks is None and self._state().device.type == "cuda":
                 with suppress(ValueError):
                     self._ready()
         return self

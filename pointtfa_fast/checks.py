@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pointtfa_fast import progress
+
 MAX_CLASSES = 100_000
 MAX_DIM = 16_384
 
@@ -86,6 +88,13 @@ def queries(name: str, value: Array, keys: Tensor) -> Tensor:
     return result
 
 
+def text_weights(value: Array) -> Tensor:
+    """A float32 copy with unit rows."""
+    text = matrix("text_weights", value, "[C, D]")
+    class_count("text_weights", len(text))
+    return unit_rows("text_weights", text)
+
+
 def text_matches(text: Tensor, name: str, rows: Tensor) -> None:
     dim = rows.shape[1]
     if text.shape[1] != dim:
@@ -160,15 +169,38 @@ def unit_rows(name: str, rows: Tensor) -> Tensor:
     return normalize_(rows_and_scales(name, rows)[0].clone())
 
 
-def longest_row(name: str, rows: Tensor) -> float:
-    """The length of the longest of some keys that are to be used as given."""
-    shortest, longest = map(float, torch.aminmax(torch.linalg.vector_norm(rows, dim=1)))
-    if not (shortest > 0 and longest < 1e12):
-        refuse_bad_rows(name, rows)
-        if longest >= 1e12:
-            raise ValueError(f"{name} has rows longer than 1e12; scale them to about unit length")
+def exact_lengths(name: str, rows: Tensor) -> Tensor:
+    """Float64 lengths, on the CPU, of sound rows of any dtype, read a block at a time."""
+    wide = torch.float32 if rows.is_mps else torch.float64
+    size = max(1, 2 ** (17 if rows.is_cpu else 22) // rows.shape[1])
+    lengths = rows.new_empty(len(rows), dtype=wide)
+    for first in progress.steps(range(0, len(rows), size), "Checking"):
+        torch.linalg.vector_norm(
+            rows[first : first + size].to(wide), dim=1, out=lengths[first : first + size]
+        )
+    if (bad := ~((lengths > 1e-30) & (lengths < 1e30))).any():
+        row = int(bad.nonzero()[0])
+        refuse_bad_rows(name, rows[row], first=row)
+        raise ValueError(
+            f"{name} row {row} is {lengths[row]:g} long; scale it to about unit length"
+        )
+    return lengths.cpu().double()
+
+
+def longest_row(name: str, rows: Tensor, scales: Tensor | None = None) -> float:
+    """The length of the longest of some keys that are to be used as given, times their scales."""
+    lengths = exact_lengths(name, rows)
+    longest = float((lengths if scales is None else lengths * scales.cpu()).max())
+    if longest >= 1e12:
+        raise ValueError(f"{name} has rows longer than 1e12; scale them to about unit length")
     # Unit rows come out a rounding above or below 1.
     return 1.0 if abs(longest - 1) < 1e-5 else longest
+
+
+def source_scales(scales: Tensor | None, keys: Tensor) -> Tensor | None:
+    if scales is not None and (scales.shape != keys.shape[:1] or not scales.log().isfinite().all()):
+        raise ValueError(f"source_scales must be {len(keys)} positive numbers; fit again")
+    return None if scales is None else scales.float()
 
 
 def common_scale(name: str, rows: Tensor) -> float:
@@ -258,7 +290,7 @@ def discriminant(weights: Tensor | None, keys: Tensor, classes: int) -> Tensor:
     shape = [classes, keys.shape[1] + 1]
     if weights is None or list(weights.shape) != shape or not weights.isfinite().all():
         raise ValueError(f"discriminant_weights must be finite and of shape {shape}; fit again")
-    return weights.to(keys)
+    return weights.to(keys.device, torch.float32)
 
 
 def validation(pair: tuple[Array, Array], support: Tensor, classes: int) -> tuple[Tensor, Tensor]:

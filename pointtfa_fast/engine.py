@@ -1,104 +1,105 @@
-"""An adapter's tensors, and the packed copy of them that serves its calls."""
+"""The packed copy of an adapter's tensors, which serves its calls."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pointtfa_fast import backends, checks
-from pointtfa_fast.backends.base import Cache
+from pointtfa_fast import backends, checks, memory
+from pointtfa_fast.backends.base import Cache, Packed
+from pointtfa_fast.backends.sharded import Ranks, ShardedPacked, fingerprint
+from pointtfa_fast.backends.streamed import Source, StreamedPacked
+from pointtfa_fast.checks import Array
 from pointtfa_fast.ranking import Ranker
 from pointtfa_fast.settings import Formula, Settings
+from pointtfa_fast.state import JOINT_SCALE, State
 
-JOINT_SCALE = 100.0
-"""The logit_scale that back ends see when the text has the discriminant added in."""
 COPY_ELEMENTS = 2**22
 """Queries that need converting are converted this much at a time."""
 
 
-class State(NamedTuple):
-    """An adapter's buffers. Users can replace, cast or load them, so they are checked again."""
-
-    text_weights: Tensor | None  # [C, D]
-    keys: Tensor | None  # [S, D], sorted by class
-    class_sizes: Tensor | None  # [C], where the keys have labels
-    dense_values: Tensor | None  # [S, C], where the values are not one-hot
-    discriminant_weights: Tensor | None  # [C, D + 1], with the biases last
-
-    def check_settings(self, settings: Settings) -> None:
-        text = self.text_weights
-        if text is not None and settings.num_classes not in (None, len(text)):
-            raise ValueError(
-                f"num_classes is {settings.num_classes} but text_weights has {len(text)} rows; "
-                "leave num_classes out"
-            )
-        if settings.balance and (self.dense_values is not None or settings.values == "ridge"):
-            raise ValueError(
-                "balance=True needs one-hot values, not dense or ridge ones; pass balance=False"
-            )
-        if settings.discriminant and self.keys is not None and self.discriminant_weights is None:
-            raise ValueError(
-                f"discriminant is {settings.discriminant:g}, but the cache was fitted without one; "
-                "pass discriminant= to a new Adapter and fit that"
-            )
-
-    def to_cache(self, settings: Settings) -> Cache:
-        if self.keys is None:
-            raise ValueError("the adapter has no cache yet; call fit(features, labels) first")
-        keys = checks.float_rows(checks.embeddings("keys", self.keys), rescale=False)
-        text = self.text_weights
-        if text is not None:
-            text = checks.matrix("text_weights", text, "[C, D]")
-            checks.text_matches(text, "keys", keys)
-            text = checks.unit_rows("text_weights", text.to(keys.device))
-        if self.dense_values is not None:
-            values = checks.dense_values("dense_values", self.dense_values, keys)
-            classes = values.shape[1]
-        else:
-            sizes = checks.class_sizes(self.class_sizes, keys)
-            values, classes = torch.repeat_interleave(sizes, output_size=len(keys)), len(sizes)
-        if text is not None and len(text) != classes:
-            raise ValueError(
-                f"text_weights has {len(text)} rows but the cache has {classes} classes; fit again"
-            )
-        excluded = bias = None
-        if text is None and self.class_sizes is not None:
-            excluded = checks.class_sizes(self.class_sizes, keys, classes) == 0
-        if settings.discriminant:
-            # It is linear too, so it joins the text, and the two share one product.
-            solved = checks.discriminant(self.discriminant_weights, keys, classes)
-            weights = settings.discriminant / JOINT_SCALE * solved[:, :-1]
-            text = weights if text is None else weights + settings.logit_scale / JOINT_SCALE * text
-            text, bias = text.contiguous(), settings.discriminant * solved[:, -1]
-        return Cache(keys, values, classes, text, bias, excluded)
+def _stand_in(count: int, dim: int, device: torch.device) -> Tensor:
+    """Keys that are only a shape."""
+    return torch.zeros((1, 1), dtype=torch.float32, device=device).expand(count, dim)
 
 
 class Engine:
     """Immutable, so threads can share it. It knows when the tensors that it packed have changed."""
 
     @torch.inference_mode(False)
-    def __init__(self, state: State, settings: Settings, key_length: float | None) -> None:
+    def __init__(
+        self, state: State, settings: Settings, key_length: float | None, ranks: Ranks | None
+    ) -> None:
         """`key_length` is the longest key's, if the keys are known to be sound."""
+        if state.keys is None:
+            raise ValueError("the adapter has no cache yet; call fit(features, labels) first")
         # Tensors made in inference mode do not count their changes.
         self.state = State(*(x.clone() if x is not None and x.is_inference() else x for x in state))
-        self.state.check_settings(settings)
-        self.cache = self.state.to_cache(settings)
-        if key_length is None:
-            key_length = checks.longest_row("keys", self.cache.keys)
-        self.backend = backends.choose(settings.backend, self.cache.keys.device)
-        self.packed = self.backend.pack(self.cache)
+        self.ranks, self.streams = ranks, False
+        if ranks is None:
+            self.packed, key_length = self._pack(settings, key_length)
+        else:
+            self.packed, key_length = self._share(ranks, settings, key_length)
+        self.cache = self.packed.cache
         self.rank = Ranker(self.packed, key_length)
         self._stamps = [
             (name, tensor, None if tensor is None else tensor._version)
             for name, tensor in self.state._asdict().items()
         ]
 
+    def _cache(
+        self, settings: Settings, keys: Tensor, values: Tensor | None, sizes: Tensor | None
+    ) -> Cache:
+        text, bias = self.state.linear_term(settings, keys)
+        excluded = None if self.state.text_weights is not None or sizes is None else sizes == 0
+        whole = sizes if values is None else None
+        return Cache(keys, values, self.state.classes or 0, text, bias, excluded, whole)
+
+    def _pack(self, settings: Settings, key_length: float | None) -> tuple[Packed, float]:
+        state, device = self.state, self.state.device
+        state.check_settings(settings)
+        self.backend = backends.choose(settings.backend, device)
+        keys = checks.embeddings("keys", state.keys)
+        self.streams = streams = state.source_scales is not None or memory.must_stream(
+            keys, settings.memory_limit, device
+        )
+        keys = keys if streams else checks.float_rows(keys.to(device), rescale=False)
+        values, sizes = state.values(keys), state.class_sizes
+        scales = checks.source_scales(state.source_scales, keys)
+        if key_length is None:
+            key_length = checks.longest_row("keys", keys, scales)
+        if not streams:
+            return self.backend.pack(self._cache(settings, keys, values, sizes)), key_length
+        dense = values if values.ndim == 2 else None
+        whole = self._cache(settings, _stand_in(len(keys), keys.shape[1], device), dense, sizes)
+        limit = memory.limit_for(settings.memory_limit, device)
+        return StreamedPacked(whole, Source(keys, scales, values), self.backend, limit), key_length
+
+    def _share(
+        self, ranks: Ranks, settings: Settings, key_length: float | None
+    ) -> tuple[Packed, float]:
+        keys, sizes = self.state.keys, self.state.class_sizes
+        assert keys is not None
+        assert sizes is not None
+
+        def own_part() -> tuple[Packed | None, float]:
+            self.backend = backends.choose(settings.backend, self.state.device)
+            return self._pack(settings, key_length) if len(keys) else (None, 0.0)
+
+        own, length = ranks.together(own_part)
+        lengths, bounds = zip(*ranks.gather((length, self.backend.high_bound)), strict=True)
+        sizes = ranks.reduce(sizes.clone())
+        whole = self._cache(
+            settings, _stand_in(int(sizes.sum()), keys.shape[1], sizes.device), None, sizes
+        )
+        return ShardedPacked(whole, own, ranks, max(bounds)), max(lengths)
+
     @staticmethod
     def packing(settings: Settings) -> tuple[object, ...]:
         """The settings that the packed copy depends on."""
         return (
             settings.backend,
+            settings.memory_limit,
             settings.discriminant,
             settings.discriminant and settings.logit_scale,
         )
@@ -108,11 +109,44 @@ class Engine:
         formula = settings.formula
         return formula._replace(logit_scale=JOINT_SCALE) if settings.discriminant else formula
 
+    def checked(
+        self,
+        queries: Array,
+        settings: Settings,
+        labels: tuple[Array, ...] = (),
+        axes: tuple[Array, ...] = (),
+    ) -> tuple[Tensor, torch.Size, Tensor | None]:
+        """[Q, D] queries, their leading shape, and their labels if there are any.
+
+        Ranks make sure here that they are all about to do the same, which includes a search's axes.
+        """
+
+        def check() -> tuple[Tensor, torch.Size, Tensor | None]:
+            given = checks.queries("queries", queries, self.cache.keys)
+            rows = given if given.ndim == 2 else given.reshape(-1, given.shape[-1])
+            targets = (
+                checks.labels("labels", labels[0], given, self.cache.num_classes)[0]
+                if labels
+                else None
+            )
+            return rows, given.shape[:-1], targets
+
+        def summary(found: tuple[Tensor, torch.Size, Tensor | None]) -> dict[str, object]:
+            lists = [None if x is None else checks.tensor("betas and alphas", x) for x in axes]
+            named = {
+                "queries": found[0],
+                "labels": found[2],
+                **dict(zip(("betas", "alphas"), lists, strict=False)),
+            }
+            return {**{name: fingerprint(x) for name, x in named.items()}, **settings.shared()}
+
+        return check() if self.ranks is None else self.ranks.together(check, summary)
+
     def logits(self, queries: Tensor, formula: Formula, precision: str, first: int = 0) -> Tensor:
         """For [Q, D] queries of any dtype, numbered from `first`."""
-        if queries.numel() > COPY_ELEMENTS and not (
-            queries.dtype is torch.float32 and queries.is_contiguous()
-        ):
+        ready = queries.dtype is torch.float32 and queries.is_contiguous()
+        # Ranks must cut alike, whatever their queries' layouts.
+        if queries.numel() > COPY_ELEMENTS and (self.ranks or not ready):
             out = self.cache.keys.new_empty((len(queries), self.cache.num_classes))
             size = COPY_ELEMENTS // queries.shape[1]
             for start in range(0, len(queries), size):

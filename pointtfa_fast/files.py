@@ -88,7 +88,7 @@ def _cache_folder(path: Path, cache: str | None, split: str | None) -> dict[str,
         split = "val" if only_val else "test"
     files = (name, name.replace("keys", "values", 1), f"{split}_f.pt", f"{split}_l.pt")
     keys, values, query, labels = (_single_array(path / file) for file in files)
-    with _blaming(path / name):
+    with blaming(path / name):
         keys, values, _ = checks.authors_layout(keys, values, None)
     found = dict(zip(REQUIRED, (keys, values, query, labels), strict=True))
     if split == "test" and (path / "val_f.pt").exists():
@@ -112,7 +112,7 @@ def _read(path: Path, names: tuple[str, ...]) -> Tensor | dict[str, Tensor]:
         raise ValueError(f"{path} " + ("is not a file" if path.exists() else "does not exist"))
     if suffix not in SUFFIXES:
         raise ValueError(f"{path} is of an unknown kind; use {', '.join(SUFFIXES)}")
-    with _blaming(path):
+    with blaming(path):
         if suffix == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
                 return {name: file.get_tensor(name) for name in {*names} & {*file.keys()}}
@@ -146,7 +146,7 @@ def _torch_load(path: Path) -> Any:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library has its own exceptions for a damaged file

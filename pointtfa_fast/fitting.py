@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from pointtfa_fast import backends, checks, closed_form, selection
+from pointtfa_fast import backends, checks, closed_form, memory, progress, selection
 from pointtfa_fast.backends.base import Cache
-from pointtfa_fast.backends.portable import no_autocast
+from pointtfa_fast.backends.merged import no_autocast
 from pointtfa_fast.checks import Array
-from pointtfa_fast.engine import State
 from pointtfa_fast.settings import Settings
+from pointtfa_fast.state import State
 
 
 class Support(NamedTuple):
@@ -20,6 +21,7 @@ class Support(NamedTuple):
     classes: int
     text: Tensor | None
     as_given: bool
+    large: bool = False  # too large to copy, so `rows` is the caller's own, in any dtype
 
     @classmethod
     def checked(
@@ -37,6 +39,10 @@ class Support(NamedTuple):
             text = text.to(features.device)
         known = settings.num_classes if text is None else len(text)
         values, classes = checks.labels_or_values(names[1], labels, features, known, as_given)
+        if memory.must_stream(features, settings.memory_limit, features.device):
+            scales = 1 / checks.exact_lengths(names[0], features)
+            scales = (scales.fill_(1) if as_given else scales).float().to(features.device)
+            return cls(features, scales, values, classes, text, as_given, large=True)
         return cls(
             *checks.rows_and_scales(names[0], features, as_given), values, classes, text, as_given
         )
@@ -46,7 +52,7 @@ class Support(NamedTuple):
         for block in closed_form.blocks(
             len(self.rows), max(width, self.classes, self.rows.shape[1])
         ):
-            yield self.rows[block] * self.scales[block, None], self.values[block]
+            yield self.rows[block].float() * self.scales[block, None], self.values[block]
 
 
 def build(support: Support, settings: Settings) -> State:
@@ -56,8 +62,18 @@ def build(support: Support, settings: Settings) -> State:
         return _with_dense_values(support, settings)
     if settings.values == "ridge":
         closed_form.check_ridge_size(key_count(values, settings.shots))
-    keys, labels = choose_keys(support, settings, backend)
-    state = State(support.text, keys, labels.bincount(minlength=support.classes), None, None)
+    if (
+        support.large
+        and settings.values != "ridge"
+        and key_count(values, settings.shots) == len(rows)
+    ):
+        sizes, labels = values.bincount(minlength=support.classes), values.clone()
+        state = State(support.text, rows, sizes, source_scales=support.scales, source_labels=labels)
+    else:
+        keys, labels = (_choose_keys_in_batches if support.large else choose_keys)(
+            support, settings, backend
+        )
+        state = State(support.text, keys, labels.bincount(minlength=support.classes))
     with no_autocast(rows.device):
         if settings.values == "ridge":
             solved = _ridge_values(support, settings, backend, keys, labels)
@@ -88,6 +104,32 @@ def choose_keys(
     return selection.cache_keys(chosen, support.rows, support.as_given), chosen.labels
 
 
+def _choose_keys_in_batches(
+    support: Support, settings: Settings, backend: backends.Backend
+) -> tuple[Tensor, Tensor]:
+    """choose_keys on as many whole classes at a time as memory allows."""
+    order, sizes = support.values.argsort(stable=True), support.values.bincount().tolist()
+    limit = memory.limit_for(settings.memory_limit, support.rows.device)
+    # Each row is held as read, as float32, and twice more by K-means.
+    room = limit * 3 // 4 // (support.rows.shape[1] * (support.rows.itemsize + 10))
+    if max(sizes) > room:
+        raise ValueError(
+            f"class {sizes.index(max(sizes))} has {max(sizes):,} rows, and choosing its keys "
+            f"within memory_limit allows {room:,}; raise the limit, or pass shots=None"
+        )
+    batches = [0]
+    for size in sizes:
+        if batches[-1] and batches[-1] + size > min(room, 2**16):
+            batches.append(0)
+        batches[-1] += size
+    parts = []
+    for index in progress.steps(order.split(batches), "Classes"):
+        rows, scales = checks.rows_and_scales("features", support.rows[index], support.as_given)
+        own = support._replace(rows=rows, scales=scales, values=support.values[index], large=False)
+        parts.append(choose_keys(own, settings, backend))
+    return torch.cat([keys for keys, _ in parts]), torch.cat([labels for _, labels in parts])
+
+
 def _with_dense_values(support: Support, settings: Settings) -> State:
     for name, plain in {"shots": None, "values": "onehot", "discriminant": 0}.items():
         if (value := getattr(settings, name)) != plain:
@@ -95,8 +137,10 @@ def _with_dense_values(support: Support, settings: Settings) -> State:
                 f"the values are a dense matrix, whose rows belong to no one class, so "
                 f"{name}={value!r} cannot apply; pass {name}={plain!r}, or one-hot values"
             )
+    if support.large:
+        return State(support.text, support.rows, None, support.values.clone(), None, support.scales)
     keys = support.rows.clone() if support.as_given else checks.normalize_(support.rows.clone())
-    return State(support.text, keys, None, support.values.clone(), None)
+    return State(support.text, keys, None, support.values.clone())
 
 
 def _ridge_values(

@@ -2,16 +2,10 @@
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from pointtfa_fast import checks
+from pointtfa_fast import checks, progress
 from pointtfa_fast.backends.base import FLOAT32_BOUND, Packed, Ranking
-from pointtfa_fast.backends.portable import TorchPacked
 from pointtfa_fast.settings import Formula
-
-# Queries go a batch at a time, which bounds their float32 copy and lets Ctrl-C in.
-BATCH_WORK = 2**36  # multiply-adds in one product with the keys
-BATCH_RANGE = (1536, 24576)
 
 
 class Ranker:
@@ -19,8 +13,7 @@ class Ranker:
         """`key_length` is that of the longest key."""
         self.packed = packed
         self.key_length = key_length
-        least, most = BATCH_RANGE
-        self.batch = min(max(BATCH_WORK // packed.cache.keys.numel() // least, 1) * least, most)
+        self.batch = packed.batch_size()
 
     def float32_growth(self, formula: Formula) -> float:
         """How many times FLOAT32_BOUND the worst row may be off by, in float32."""
@@ -37,19 +30,16 @@ class Ranker:
         formula: Formula,
         precision: str,
         targets: Tensor | None = None,
-        progress: bool = False,
     ) -> Ranking:
         """Ranks [Q, D] queries of any dtype."""
         count = queries.shape[0]
         if count <= self.batch:
             return self._settle(queries, formula, precision, targets, 0)
         parts = []
-        with tqdm(total=count, unit="query", delay=1, leave=False, disable=not progress) as bar:
-            for first in range(0, count, self.batch):
-                rows = slice(first, first + self.batch)
-                own = None if targets is None else targets[rows]
-                parts.append(self._settle(queries[rows], formula, precision, own, first))
-                bar.update(len(parts[-1].labels))
+        for first in progress.steps(range(0, count, self.batch), "Batches"):
+            rows = slice(first, first + self.batch)
+            own = None if targets is None else targets[rows]
+            parts.append(self._settle(queries[rows], formula, precision, own, first))
         places = [part.places for part in parts if part.places is not None]
         labels = torch.cat([part.labels for part in parts])
         return Ranking(labels, torch.cat(places) if places else None, [])
@@ -77,10 +67,11 @@ class Ranker:
             return index[again.doubtful]
 
         index = torch.tensor(result.doubtful, device=rows.device)
+        if not rows[index].abs().amax(dim=1).log().isfinite().all():
+            checks.refuse_bad_rows("queries", rows, first=first)
         if coarse:
             index = redo(packed, index, fine_margin, rows.device)
         if len(index):
-            checks.refuse_bad_rows("queries", rows, first=first)
             device = torch.device("cpu") if rows.is_mps else rows.device  # MPS has no float64
-            redo(TorchPacked(packed.cache), index, 0.0, device)
+            redo(packed.exact(), index, 0.0, device)
         return result

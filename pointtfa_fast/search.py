@@ -7,7 +7,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from pointtfa_fast import checks
+from pointtfa_fast import checks, progress
 from pointtfa_fast.backends import grid
 from pointtfa_fast.checks import Array
 from pointtfa_fast.engine import Engine
@@ -117,7 +117,7 @@ def _count(
         weight = len(cache.keys) if not cache.signed else max(float(sizes.max()), len(cache.keys))
     grids = grid.plan(betas, alphas, 2 * engine.rank.key_length, max(5e-5 / weight, 1e-12))
     counts = np.zeros((len(betas), len(alphas)), np.int64)
-    for first in range(0, len(queries), engine.rank.batch):
+    for first in progress.steps(range(0, len(queries), engine.rank.batch), "Batches"):
         batch = slice(first, first + engine.rank.batch)
         rows, own = checks.float_rows(queries[batch], rescale=True), targets[batch]
         checks.refuse_bad_rows("queries", rows, first=first)

@@ -2,11 +2,12 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pointtfa_fast import checks
+from pointtfa_fast import checks, memory
 
 MAX_FACTOR = 1e9
 """The limit on alpha, beta, tau and logit_scale, which keeps their products inside float32."""
@@ -62,10 +63,17 @@ class Settings:
     ridge_text: float
     discriminant: float
     shrinkage: float
+    memory_limit: int | None
+    class_names: tuple[str, ...] | None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
+
+    def shared(self) -> dict[str, Any]:
+        """Those that decide the result, and not how or where it is computed."""
+        own = ("backend", "memory_limit")
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in own}
 
     @property
     def working_precision(self) -> str:
@@ -90,7 +98,7 @@ class Settings:
 def check(name: str, value: Any, called: str | None = None) -> Any:
     """The setting as a plain Python value, or a refusal that uses the name it is `called` by."""
     called = called or name
-    if getattr(value, "shape", None) in ((), (1,)):
+    if getattr(value, "shape", None) in ((), (1,)) and name != "class_names":
         value = value.item()  # a NumPy or torch scalar, such as a model's logit_scale
     if name in CHOICES:
         if not isinstance(value, str) or value not in CHOICES[name]:
@@ -102,6 +110,13 @@ def check(name: str, value: Any, called: str | None = None) -> Any:
         if not isinstance(value, int) or value not in (0, 1):
             raise TypeError(f"{called} is {value!r}; use True or False")
         return bool(value)
+    if name == "memory_limit" and value is not None:
+        return memory.parse(called, value)
+    if name == "class_names" and value is not None:
+        names = () if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+        if not names or not all(isinstance(each, str) for each in names):
+            raise TypeError(f"{called} is {value!r}; use a list of strings, one for each class")
+        return tuple(map(str, names))
     if name == "seed":
         return _whole(called, value, -math.inf, "a whole number")
     if name == "k":

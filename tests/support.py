@@ -37,6 +37,8 @@ def fitted_terms(adapter, query, **changes):
     names = ["alpha", "beta", "tau", "logit_scale", "refactor", "zero_shot_query", "balance"]
     settings = {name: getattr(adapter, name) for name in names} | changes
     own = {name: x.cpu().double() for name, x in adapter.state_dict().items()}
+    if "source_scales" in own:
+        own["keys"] = own["keys"] * own["source_scales"][:, None]
     values = own["dense_values"] if "dense_values" in own else adapter.key_labels.cpu()
     classes = len(own["class_sizes"]) if "class_sizes" in own else None
     query = unit(query.cpu().double())

@@ -215,7 +215,7 @@ def test_doctor(capsys):
 
 
 def test_doctor_catches_a_wrong_back_end(capsys, monkeypatch):
-    monkeypatch.setattr(portable.TorchPacked, "_refactor", lambda self, query, tau: query)
+    monkeypatch.setattr(portable.TorchPacked, "_refactor", lambda self, query, *_: query)
     assert cli.main(["doctor"]) == 1
     assert re.search(r"torch +FAILED", capsys.readouterr().out)
 
@@ -294,3 +294,31 @@ def test_bad_config(tmp_path, refusal, text, message):
     found = refusal(save(tmp_path, "npz"), "--config", tmp_path / "a.yaml")
     assert message in found
     assert "a.yaml" in found
+
+
+def test_a_memory_limit(tmp_path, report, refusal):
+    path = save(
+        tmp_path,
+        "folder",
+        support=DATA.support.repeat(8, 1).half(),
+        support_labels=DATA.support_labels.repeat(8),
+    )
+    limited = report(path, "--shots", "all", "--memory-limit", "100kB", "--search")
+    assert limited["settings"]["memory_limit"] == 100_000
+    assert limited["results"] == report(path, "--shots", "all", "--search")["results"]
+    assert "memory_limit is 'lots'" in refusal(path, "--memory-limit", "lots")
+
+
+@pytest.mark.parametrize("shots", ["all", "4"])
+def test_under_torchrun(tmp_path, report, shots):
+    arguments = [save(tmp_path, "folder"), "--shots", shots, "--search"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = run_python(
+        *launcher, "-m", "pointtfa_fast", "eval", *arguments, "--json", env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    found, alone = json.loads(done.stdout), report(*arguments)
+    assert found["ranks"] == 2
+    assert (found["results"], found["keys"]) == (alone["results"], alone["keys"])

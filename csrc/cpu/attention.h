@@ -51,6 +51,7 @@ class Attention {
   const Query* query;
   Softmax softmax;
   float least_peak = -kInfinity;  // about as high as the peak over all spans, or lower
+  float length = 0;               // of the sum, before it was scaled to unit length
 
   // Adds a span from its byte scores, touching only the keys that matter: the heaviest as floats,
   // the next as shorts, the rest as bytes. Declines, changing nothing, if that would cost more

@@ -5,6 +5,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <thread>
+
 #include "ceiling.h"
 #include "kmeans.h"
 #include "pipeline.h"
@@ -17,6 +19,23 @@ template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
+
+// Lets Ctrl-C in now and then. Any thread may call it, but only the one that made it looks.
+class Interrupts {
+ public:
+  void operator()() {
+    if (std::this_thread::get_id() != owner_ || Clock::now() < next_) return;
+    next_ = Clock::now() + kPause;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals()) throw py::error_already_set();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPause{100};
+  std::thread::id owner_ = std::this_thread::get_id();
+  Clock::time_point next_ = Clock::now() + kPause;
+};
 
 inline Formula formula_of(const FormulaFields& fields) {
   return std::apply([](auto... field) { return Formula{field...}; }, fields);
@@ -54,12 +73,17 @@ inline std::unique_ptr<Cache> pack(Address keys, int64_t count, int dim, int cla
 
 inline std::vector<int64_t> run(const Cache& cache, Address queries, int64_t count,
                                 const FormulaFields& fields, float tolerance, Address refactored,
-                                Address logits, Address labels, Address targets, Address places,
-                                float margin, int threads) {
-  const Results results{at<float>(refactored), at<float>(logits),   at<int64_t>(labels),
-                        at<int64_t>(targets),  at<int64_t>(places), margin};
-  return cache.run(at<float>(queries), count, formula_of(fields), tolerance, results,
-                   Team(threads));
+                                Address logits, Address peaks, Address labels, Address targets,
+                                Address places, float margin, int threads) {
+  const Results results{at<float>(refactored),
+                        at<float>(logits),
+                        at<float>(peaks),
+                        at<int64_t>(labels),
+                        at<int64_t>(targets),
+                        at<int64_t>(places),
+                        margin};
+  return cache.run(at<float>(queries), count, formula_of(fields), tolerance, results, Team(threads),
+                   Interrupts());
 }
 
 inline void count_correct(const Cache& cache, Address queries, int64_t count,
@@ -79,7 +103,18 @@ inline void count_correct(const Cache& cache, Address queries, int64_t count,
   Results results;
   results.targets = at<int64_t>(targets);
   results.grid = &grid;
-  cache.run(at<float>(queries), count, formula_of(fields), tolerance, results, Team(threads));
+  cache.run(at<float>(queries), count, formula_of(fields), tolerance, results, Team(threads),
+            Interrupts());
+}
+
+inline void sum_at_nodes(const Cache& cache, Address queries, int64_t count, int nodes,
+                         Address node_values, Address sums, Address peaks, int threads) {
+  const Grid grid{nodes, 0, 0, at<float>(node_values)};
+  Results results;
+  results.logits = at<float>(sums);
+  results.peaks = at<float>(peaks);
+  results.grid = &grid;
+  cache.run(at<float>(queries), count, Formula{}, 0, results, Team(threads), Interrupts());
 }
 
 inline void kmeans(Address features, Address scales, int dim, Address order, Address starts,
@@ -103,6 +138,7 @@ inline void bind(py::module_& module) {
   module.def("pack", &pack, ReleaseGil());
   module.def("run", &run, ReleaseGil());
   module.def("count_correct", &count_correct, ReleaseGil());
+  module.def("sum_at_nodes", &sum_at_nodes, ReleaseGil());
   module.def("kmeans", &kmeans, ReleaseGil());
   module.def("ceilings", [] {
     return std::tuple(measure_ceiling<float>(), measure_ceiling<int16_t>(),

@@ -15,11 +15,12 @@ struct Formula {
 struct Results {
   float* refactored = nullptr;  // [Q, D]. If set, nothing else is computed.
   float* logits = nullptr;      // [Q, C]
+  float* peaks = nullptr;       // [Q]. If set, those two are partial sums, relative to 2^peak
   int64_t* labels = nullptr;    // [Q]
   const int64_t* targets = nullptr;
   int64_t* places = nullptr;   // [Q]: how many classes rank ahead of the target
   float margin = 0;            // a lead below this share of a row's scale is in doubt
-  const Grid* grid = nullptr;  // if set, only its counts of the targets are computed
+  const Grid* grid = nullptr;  // if set, only its counts are computed, or with `peaks` its sums
 };
 
 class Cache {
@@ -35,14 +36,17 @@ class Cache {
   Buffer<float> excluded;   // [values.width()]: -infinity where a class is never predicted, else 0
 
   // Returns the rows in doubt: those that are not finite, and near ties if labels are asked for.
+  // poll() is called between tasks, and may throw.
+  template <class Poll>
   std::vector<int64_t> run(const float* queries, int64_t count, const Formula& formula,
-                           float tolerance, const Results& results, Team team) const {
+                           float tolerance, const Results& results, Team team, Poll poll) const {
     if (count == 0) return {};
     std::vector<char> doubtful(count);
     const int64_t panel_size =
         std::min(count, round_up(ceil_div(count, ceil_div(count, kPanel)), kLanes));
     const int64_t panels = ceil_div(count, panel_size);
     const auto run_panels = [&](int64_t first, int64_t n, Team inner) {
+      poll();
       const int64_t begin = first * panel_size, end = std::min(count, (first + n) * panel_size);
       Task{*this, formula, tolerance, results, begin, {int(end - begin), int(panel_size)}, inner}(
           queries + begin * dim, doubtful.data() + begin);
@@ -92,7 +96,8 @@ class Cache {
       const Query* z = raw;
       if (formula.refactor) {
         float* out = rows + 2 * size;
-        Refactor(keys, formula.tau, formula.beta, tolerance, cache.winograd, team)(raw, group, out);
+        Refactor(keys, formula.tau, formula.beta, tolerance, cache.winograd, team)(
+            raw, group, out, results.refactored && results.peaks ? results.peaks + first : nullptr);
         for (int i = 0; i < group.count; ++i) {
           float* row = out + i * width;
           if (results.refactored)
@@ -112,13 +117,16 @@ class Cache {
       Softmax terms[kMaxGroup * kPanel];
       for (int i = 0; i < group.count; ++i) terms[i].sum = sums + i * classes;
       Affinity(keys, cache.values, formula.beta, tolerance, cache.winograd, team)(z, group, terms);
+      for (int i = 0; results.peaks && i < group.count; ++i)
+        results.peaks[first + i] = terms[i].peak;
 
       bool unusual[kMaxGroup] = {};
       for (int p = 0; p < group.panels(); ++p) {
         const int begin = group.first(p), n = group.size(p);
         float scales[kPanel];
         for (int i = 0; i < n; ++i) scales[i] = scale_cache_term(terms[begin + i]);
-        if (cache.text) add_text((formula.raw_text ? raw : z) + begin, n, terms + begin, scales);
+        if (cache.text && !results.peaks)
+          add_text((formula.raw_text ? raw : z) + begin, n, terms + begin, scales);
         for (int i = begin; i < begin + n; ++i) {
           unusual[p] |= !scale_is_usual(scales[i - begin], formula.logit_scale, cache.dim);
           doubtful[i] = results.labels ? !rank(terms[i].sum, valid[i], scales[i - begin], i)
@@ -140,6 +148,12 @@ class Cache {
       for (int p = 0; p < group.panels(); ++p) {
         const int begin = group.first(p), n = group.size(p);
         search.sum_classes(z + begin, n);
+        if (results.peaks) {
+          const int64_t size = int64_t(results.grid->nodes) * cache.values.classes;
+          for (int64_t i = 0, row = first + begin; i < n; ++i, ++row)
+            results.peaks[row] = search.copy_sums(i, results.logits + row * size);
+          continue;
+        }
         search.compare(results.targets + first + begin, n,
                        formula.balance ? cache.balance.data() : nullptr);
         const float* text =
@@ -150,7 +164,7 @@ class Cache {
                        text ? text + i * text_stride() : nullptr, cache.excluded.data());
         }
       }
-      search.publish();
+      if (!results.peaks) search.publish();
     }
 
     // A bad query is replaced by a harmless one, so that it cannot disturb its panel.
@@ -178,7 +192,7 @@ class Cache {
     // Makes the sum alpha * c, and returns its largest magnitude. Ranking with no text needs only
     // the ratios, which do not underflow.
     float scale_cache_term(const Softmax& term) const {
-      const bool relative = results.labels && !cache.text;
+      const bool relative = results.peaks || (results.labels && !cache.text);
       // In two factors, since either may be out of range where their product with a sum is not.
       const float half = relative ? 1 : std::exp2((term.peak - formula.beta * kLog2E) / 2);
       return fold_max(cache.values.width(), [&](int64_t c) {

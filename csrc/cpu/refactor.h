@@ -28,8 +28,8 @@ class Refactor {
         screen_(keys.has_bytes && tolerance > 0),
         team_(team) {}
 
-  // Writes z, [group.count, width].
-  void operator()(const Query* queries, Group group, float* z) const {
+  // Writes z, [group.count, width] or, if `peaks` is given, the sums and their peaks.
+  void operator()(const Query* queries, Group group, float* z, float* peaks) const {
     static thread_local Panel<int8_t> panels[kMaxGroup];
     Attention attention[kMaxGroup * kPanel];
     bool sparse[kMaxGroup];
@@ -55,6 +55,10 @@ class Refactor {
       }
     });
     for (int p = 0; p < group.panels(); ++p) finish(attention + group.first(p), group.size(p));
+    for (int i = 0; peaks && i < group.count; ++i) {
+      peaks[i] = attention[i].softmax.peak;
+      scale_row(z + i * keys_.width, attention[i].length, keys_.width);
+    }
   }
 
  private:
@@ -200,12 +204,12 @@ class Refactor {
     if (again.count) for_spans([&](Run run) { add_dense(again, run, false); });
     for (int i = 0; i < again.count; ++i) settle(*again.members[i]);
     team_.for_each(shortest.count, [&](int i) {
-      sum_in_doubles(shortest.members[i]->query->row, shortest.members[i]->softmax.sum);
+      sum_in_doubles(shortest.members[i]->query->row, shortest.members[i]->softmax);
       settle(*shortest.members[i]);
     });
   }
 
-  void sum_in_doubles(const float* query, float* out) const {
+  void sum_in_doubles(const float* query, Softmax& out) const {
     const int width = keys_.width;
     std::vector<double> sum(width);
     double peak = -kInfinity;
@@ -222,13 +226,15 @@ class Refactor {
       const double weight = std::exp(tau_ * (score - peak));
       for (int d = 0; d < width; ++d) sum[d] += weight * key[d];
     }
-    std::copy(sum.begin(), sum.end(), out);
+    std::copy(sum.begin(), sum.end(), out.sum);
+    out.peak = float(peak) * (tau_ * kLog2E);
   }
 
   // Turns the sum into z, and returns the length it had.
-  double settle(const Attention& attention) const {
+  double settle(Attention& attention) const {
     float* z = attention.softmax.sum;
     const double length = normalize(z, keys_.width);
+    attention.length = float(length);
     if (length == 0) {
       std::copy_n(attention.query->row, keys_.width, z);
       normalize(z, keys_.width);

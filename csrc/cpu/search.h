@@ -30,6 +30,7 @@ class Search {
         mixing_(grid.nodes * width_),
         betas_(width_),
         counts_(grid.alphas * width_) {
+    if (grid.betas == 0) return;  // only the sums are wanted
     for (int n = 0; n < grid.nodes; ++n)
       copy_padded(grid.mixing + n * grid.betas, grid.betas, &mixing_[n * width_], width_);
     copy_padded(grid.beta_values, grid.betas, betas_.data(), width_);
@@ -64,6 +65,13 @@ class Search {
     }
     for (int c = 0; c < values_.classes; ++c)
       for (int lane = 0; lane < lanes_; lane += kLanes) add_run(nullptr, 0, c, lane);
+  }
+
+  // Writes query i's sums as [node][class], and returns its peak.
+  float copy_sums(int i, float* out) const {
+    for (int n = 0; n < grid_.nodes; ++n)
+      for (int c = 0; c < values_.classes; ++c) *out++ = sums(c, n)[i];
+    return peaks_[i];
   }
 
   // Finds the classes that are well behind each query's target at every node. Sums are smooth in
@@ -137,8 +145,8 @@ class Search {
   std::vector<int32_t> counts_;  // [alphas, width_]
   float* sums_ = nullptr;        // [class][node][lane]
   alignas(64) float peaks_[kPanel];
-  bool positive_alphas_ =
-      *std::min_element(grid_.alpha_values, grid_.alpha_values + grid_.alphas) > 0;
+  bool positive_alphas_ = std::all_of(grid_.alpha_values, grid_.alpha_values + grid_.alphas,
+                                      [](float alpha) { return alpha > 0; });
 
   float* sums(int64_t c, int node) const { return sums_ + (c * grid_.nodes + node) * lanes_; }
 

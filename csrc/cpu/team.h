@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <exception>
 
@@ -51,14 +52,16 @@ class Team {
   }
 
  private:
-  // Carries an exception out of a parallel region.
+  // Carries an exception out of a parallel region, and skips the tasks that are left.
   struct Failure {
     std::exception_ptr error;
+    std::atomic<bool> failed{false};
     template <class Body>
     void guard(Body body) {
       try {
-        body();
+        if (!failed) body();
       } catch (...) {
+        failed = true;
 #pragma omp critical(pointtfa_failure)
         error = std::current_exception();
       }

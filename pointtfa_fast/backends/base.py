@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from pointtfa_fast.backends.grid import Grid
+from pointtfa_fast.backends.partial import Partial
 from pointtfa_fast.draws import MAX_ITERATIONS, SETTLED_ROWS
 from pointtfa_fast.settings import Formula
 
 HIGH_BOUND = 1e-3
 """The worst error of a row with precision="high", on a CPU."""
+GPU_BOUND = 5e-3
+"""The same on the Triton kernels."""
 FLOAT32_BOUND = 1e-4
 """The worst error of a row with precision="highest", at the default beta and tau."""
 
@@ -28,6 +31,7 @@ class Cache:
     text: Tensor | None = None  # [C, D]
     text_bias: Tensor | None = None  # [C], added to the text term
     excluded: Tensor | None = None  # [C]: classes that are never predicted
+    whole_sizes: Tensor | None = None  # [C]: the class sizes, where the labels are not all here
 
     @cached_property
     def labels(self) -> Tensor | None:
@@ -44,6 +48,8 @@ class Cache:
 
     @cached_property
     def class_sizes(self) -> Tensor | None:
+        if self.whole_sizes is not None:
+            return self.whole_sizes
         return None if self.labels is None else self.labels.bincount(minlength=self.num_classes)
 
     @cached_property
@@ -74,6 +80,26 @@ class Packed(ABC):
     def error_bound(self, precision: str) -> float:
         """The worst error of a row, as a share of its scale."""
         return HIGH_BOUND if precision == "high" else FLOAT32_BOUND
+
+    def batch_size(self) -> int:
+        """How many queries to rank at a time, which bounds their float32 copy."""
+        return min(max(2**36 // self.cache.keys.numel() // 1536, 1), 16) * 1536
+
+    @abstractmethod
+    def exact(self) -> "Packed":
+        """The same cache, on which "highest" means float64."""
+
+    @abstractmethod
+    def attend(self, query: Tensor, formula: Formula, precision: str) -> Partial:
+        """CQR's sum, [Q, D], for rows as given."""
+
+    @abstractmethod
+    def vote(self, z: Tensor, formula: Formula, precision: str) -> Partial:
+        """2^(beta · log₂e · z Kᵀ) L, [Q, C], for rows as given."""
+
+    @abstractmethod
+    def vote_at_nodes(self, z: Tensor, nodes: Tensor) -> Partial:
+        """The same at several betas, [Q, N, C], with the betas as the gain."""
 
     @abstractmethod
     def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
@@ -127,6 +153,7 @@ class Clustering:
 
 class Backend(ABC):
     name: str
+    high_bound = HIGH_BOUND
 
     @abstractmethod
     def refusal(self, device: torch.device) -> str | None:

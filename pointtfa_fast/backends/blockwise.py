@@ -32,8 +32,12 @@ class BlockwisePacked(Packed):
         """Writes the logits. For `ranking` it returns the rows' scales, and with no text leaves
         each row relative to its largest affinity."""
 
-    def _ranking_dtype(self, device: torch.device, precision: str) -> torch.dtype:
+    def _dtype(self, device: torch.device, precision: str) -> torch.dtype:
         return torch.float32
+
+    def _agreed(self, tensor: Tensor) -> Tensor:
+        """A value that decides what happens next, made the same in every process."""
+        return tensor
 
     def _suspect(self, result: Tensor) -> bool:
         return result.is_cpu and not bool(result.sum().isfinite())
@@ -59,9 +63,9 @@ class BlockwisePacked(Packed):
     def rank(
         self, query: Tensor, formula: Formula, precision: str, margin: float, targets: Tensor | None
     ) -> Ranking:
-        cache, dtype = self.cache, self._ranking_dtype(query.device, precision)
+        cache, dtype = self.cache, self._dtype(query.device, precision)
         labels = query.new_empty(len(query), dtype=torch.int64)
-        places = torch.empty_like(labels)
+        places = torch.zeros_like(labels)
         doubtful = torch.empty_like(labels, dtype=torch.bool)
         classes = torch.arange(cache.num_classes, device=query.device)
         with self._context(query.device):
@@ -79,6 +83,7 @@ class BlockwisePacked(Packed):
                     earlier = classes < targets[rows, None]
                     places[rows] = ((logits > own) | ((logits == own) & earlier)).sum(dim=1)
                     doubtful[rows] |= own[:, 0] == 0
+        labels, places, doubtful = map(self._agreed, (labels, places, doubtful))
         return Ranking(
             labels, None if targets is None else places, doubtful.nonzero()[:, 0].tolist()
         )

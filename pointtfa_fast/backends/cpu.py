@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pointtfa_fast.backends.base import HIGH_BOUND, Backend, Cache, Clustering, Packed, Ranking
 from pointtfa_fast.backends.grid import Grid
+from pointtfa_fast.backends.partial import Partial
 from pointtfa_fast.backends.portable import TorchPacked
 from pointtfa_fast.settings import Formula
 
@@ -72,7 +73,7 @@ class CpuPacked(Packed):
         super().__init__(cache)
         integers = not cache.signed and (queries is None or queries >= QUERIES_TO_PACK)
         lasting = queries is None  # a one-shot cache is never balanced
-        self._run, self._count = kernels.module.run, kernels.module.count_correct
+        self._module, self._run = kernels.module, kernels.module.run
         self._native = kernels.module.pack(
             cache.keys.data_ptr(),
             *cache.keys.shape,
@@ -89,42 +90,74 @@ class CpuPacked(Packed):
             torch.get_num_threads(),
         )
 
-    def _call(self, query: Tensor, formula: Formula, precision: str, *results: float) -> list[int]:
-        """`results` are the fields of Results in pipeline.h."""
-        doubtful: list[int] = self._run(
-            self._native,
-            query.data_ptr(),
-            query.shape[0],
-            formula,
-            TOLERANCES[precision],
-            *results,
+    def _call(
+        self,
+        query: Tensor,
+        formula: Formula,
+        precision: str,
+        refactored: int = 0,
+        logits: int = 0,
+        peaks: int = 0,
+        ranking: tuple[int, int, int, float] = (0, 0, 0, 0.0),
+    ) -> list[int]:
+        """The last four are the fields of Results in pipeline.h."""
+        return self._run(
+            *(self._native, query.data_ptr(), query.shape[0], formula, TOLERANCES[precision]),
+            *(refactored, logits, peaks, *ranking, torch.get_num_threads()),
+        )
+
+    def exact(self) -> Packed:
+        return TorchPacked(self.cache)
+
+    def attend(self, query: Tensor, formula: Formula, precision: str) -> Partial:
+        out = Partial(query.new_empty((len(query), 1)), torch.empty_like(query))
+        self._call(
+            query, formula, precision, refactored=out.total.data_ptr(), peaks=out.peak.data_ptr()
+        )
+        return out
+
+    def vote(self, z: Tensor, formula: Formula, precision: str) -> Partial:
+        out = Partial(z.new_empty((len(z), 1)), z.new_empty((len(z), self.cache.num_classes)))
+        self._call(z, formula, precision, logits=out.total.data_ptr(), peaks=out.peak.data_ptr())
+        return out
+
+    def vote_at_nodes(self, z: Tensor, nodes: Tensor) -> Partial:
+        if not self._can_search():
+            return TorchPacked(self.cache).vote_at_nodes(z, nodes)
+        out = Partial.empty(z, len(nodes), self.cache.num_classes)
+        self._module.sum_at_nodes(
+            *(self._native, z.data_ptr(), len(z), len(nodes)),
+            *map(_address, (nodes, out.total, out.peak)),
             torch.get_num_threads(),
         )
-        return doubtful
+        return out._replace(gain=nodes[:, None])
 
     def refactor(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
         z = query.new_empty(query.shape)
-        return z, bool(self._call(query, formula, precision, z.data_ptr(), 0, 0, 0, 0, 0.0))
+        return z, bool(self._call(query, formula, precision, refactored=z.data_ptr()))
 
     def logits(self, query: Tensor, formula: Formula, precision: str) -> tuple[Tensor, bool]:
         out = query.new_empty((query.shape[0], self.cache.num_classes))
-        return out, bool(self._call(query, formula, precision, 0, out.data_ptr(), 0, 0, 0, 0.0))
+        return out, bool(self._call(query, formula, precision, logits=out.data_ptr()))
 
     def rank(
         self, query: Tensor, formula: Formula, precision: str, margin: float, targets: Tensor | None
     ) -> Ranking:
         labels = query.new_empty(query.shape[0], dtype=torch.int64)
         places = None if targets is None else torch.empty_like(labels)
-        results = (0, 0, labels.data_ptr(), _address(targets), _address(places), margin)
-        return Ranking(labels, places, self._call(query, formula, precision, *results))
+        ranking = labels.data_ptr(), _address(targets), _address(places), margin
+        return Ranking(labels, places, self._call(query, formula, precision, ranking=ranking))
+
+    def _can_search(self) -> bool:
+        """The kernel takes no dense values, and its scratch grows with the classes."""
+        return self.cache.labels is not None and self.cache.num_classes <= SEARCH_CLASSES
 
     def count_correct(self, query: Tensor, formula: Formula, grid: Grid, targets: Tensor) -> Tensor:
-        # The kernel's scratch grows with the classes, and it takes no dense values.
-        if self.cache.labels is None or self.cache.num_classes > SEARCH_CLASSES:
+        if not self._can_search():
             return TorchPacked(self.cache).count_correct(query, formula, grid, targets)
         grid = grid.to(query.device)
         counts = targets.new_zeros((len(grid.betas), len(grid.alphas)))
-        self._count(
+        self._module.count_correct(
             *(self._native, query.data_ptr(), len(query), formula, TOLERANCES["highest"]),
             *(len(grid.nodes), *counts.shape),
             *map(_address, (grid.nodes, grid.mixing, grid.betas, grid.alphas, counts, targets)),

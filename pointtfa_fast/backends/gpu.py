@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pointtfa_fast.backends import gpu_kmeans
-from pointtfa_fast.backends.base import Backend, Cache, Clustering, Packed
+from pointtfa_fast.backends.base import GPU_BOUND, Backend, Cache, Clustering, Packed
 from pointtfa_fast.triton_kernels.configs import Chip, Tuning
 
 OLDEST_TRITON = (3, 6)
@@ -73,6 +73,7 @@ def tuning_for(device: torch.device) -> Tuning | str:
 
 class TritonBackend(Backend):
     name = "triton"
+    high_bound = GPU_BOUND
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda" and not (device.type == "cpu" and interpreting()):

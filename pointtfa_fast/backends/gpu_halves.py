@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pointtfa_fast.backends.base import GPU_BOUND
 from pointtfa_fast.settings import Formula
 from pointtfa_fast.triton_kernels.common import HALF_LENGTH
 
-BOUND = 5e-3
-"""The worst error of a row with precision="high"."""
 ROUNDING = 2.9e-4
 """The relative deviation of a product of two numbers, each rounded to float16."""
 
@@ -73,7 +72,7 @@ class Halves:
 
     def serve_cache_term(self, formula: Formula, query_length: float) -> bool:
         noise = ROUNDING * self.most_spikiness * max(1, query_length / self.shortest)
-        return 5 * noise * formula.beta <= 0.7 * BOUND
+        return 5 * noise * formula.beta <= 0.7 * GPU_BOUND
 
     def serve_refactor(self, formula: Formula) -> bool:
         # Keys with no common direction can cancel, if attention is flat or they span few
@@ -90,7 +89,7 @@ class Halves:
             score_noise=formula.tau * ROUNDING * self.usual_spikiness / self.radius**2,
             weight_noise=ROUNDING,
             sharpness=0.5 * max(formula.beta, 10),
-            allowed_error=0.7 * BOUND / 4 * self.shortest,
+            allowed_error=0.7 * GPU_BOUND / 4 * self.shortest,
         )
 
 

@@ -1,12 +1,12 @@
 """Launching the Triton kernels on one block of queries. Nothing here waits for the GPU."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pointtfa_fast.backends.gpu_halves import Halves, Noise
+from pointtfa_fast.backends.partial import LOG2_E
 from pointtfa_fast.triton_kernels.attend import attend
 from pointtfa_fast.triton_kernels.configs import TILE_KEYS, Tuning
 from pointtfa_fast.triton_kernels.finish_logits import finish_logits
@@ -16,7 +16,6 @@ from pointtfa_fast.triton_kernels.settle_weights import settle_weights
 from pointtfa_fast.triton_kernels.tile_weights import tile_weights
 from pointtfa_fast.triton_kernels.weighted_sum import weighted_sum
 
-LOG2_E = math.log2(math.e)
 SLAB_TILES = 256
 """The most tiles of keys whose weights are stored at once."""
 PARTIAL_ELEMENTS = 2**23

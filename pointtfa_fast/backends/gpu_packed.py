@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from pointtfa_fast.backends import gpu_halves, gpu_search
 from pointtfa_fast.backends import gpu_launch as kernels
-from pointtfa_fast.backends.base import FLOAT32_BOUND, Cache
+from pointtfa_fast.backends import gpu_search
+from pointtfa_fast.backends.base import FLOAT32_BOUND, GPU_BOUND, Cache, Packed
 from pointtfa_fast.backends.blockwise import BlockwisePacked
 from pointtfa_fast.backends.gpu_halves import Halves, Noise
-from pointtfa_fast.backends.gpu_launch import LOG2_E, Finish, Labels, Partials, Rows, ceil_div
+from pointtfa_fast.backends.gpu_launch import Finish, Labels, Partials, Rows, ceil_div
 from pointtfa_fast.backends.grid import Grid
+from pointtfa_fast.backends.partial import LOG2_E, Partial, merge
 from pointtfa_fast.backends.portable import TorchPacked
 from pointtfa_fast.settings import Formula
 from pointtfa_fast.triton_kernels.configs import FEW_QUERIES, TILE_KEYS, Tuning
@@ -44,7 +45,7 @@ class TritonPacked(BlockwisePacked):
         return Labels(labels.int(), offsets, int(blocks.max()))
 
     def error_bound(self, precision: str) -> float:
-        return gpu_halves.BOUND if precision == "high" else FLOAT32_BOUND
+        return GPU_BOUND if precision == "high" else FLOAT32_BOUND
 
     def _suspect(self, result: Tensor) -> bool:
         return not self.sound or super()._suspect(result)
@@ -96,6 +97,24 @@ class TritonPacked(BlockwisePacked):
     def _logits_block(
         self, query: Tensor, formula: Formula, precision: str, out: Tensor, ranking: bool
     ) -> Tensor | None:
+        if (extents := self._launch(query, formula, precision, out, ranking)) is None:
+            return None
+        if self.cache.text is None:
+            self._rebase(out, extents)
+            return out.abs().amax(dim=1)
+        return extents.amax(dim=1) + 0 * out[:, 0]  # the kernel's maximum drops NaN
+
+    def _rebase(self, out: Tensor, peaks: Tensor) -> Tensor:
+        """Brings each block of classes from its own peak to the row's, and returns that."""
+        peak = peaks.amax(dim=1, keepdim=True)
+        factors = torch.exp2(peaks - peak).repeat_interleave(self.class_block, dim=1)
+        out *= factors[:, : out.shape[1]]
+        return peak
+
+    def _launch(
+        self, query: Tensor, formula: Formula, precision: str, out: Tensor, ranking: bool
+    ) -> Tensor | None:
+        """Writes the logits, and for `ranking` returns the extents of finish_logits.py."""
         cache, tuning, (count, classes) = self.cache, self.tuning, out.shape
         halves = self._cache_halves(query, formula, precision)
         partials, raw = (
@@ -130,14 +149,31 @@ class TritonPacked(BlockwisePacked):
             kernels.logits_by_label(tuning, z, self.keys, halves, self.labels, closing, constants)
         else:
             kernels.finish(self._times_values(z, formula.beta), closing, constants)
+        return extents
 
-        if extents is None:
-            return None
-        if relative:
-            factors = torch.exp2(extents - extents.amax(dim=1, keepdim=True))
-            out *= factors.repeat_interleave(self.class_block, dim=1)[:, :classes]
-            return out.abs().amax(dim=1)
-        return extents.amax(dim=1) + 0 * out[:, 0]  # the kernel's maximum drops NaN
+    def exact(self) -> Packed:
+        return TorchPacked(self.cache)
+
+    def attend(self, query: Tensor, formula: Formula, precision: str) -> Partial:
+        out = Partial.empty(query, query.shape[1])
+        with self._context(query.device):
+            for rows in self._blocks(query, formula, precision):
+                sums, peaks = self._attend(query[rows], formula, precision)[0][:2]
+                parts = map(Partial, peaks.expand(sums.shape[:2])[..., None], sums)
+                out.peak[rows], out.total[rows] = merge(parts)[:2]
+        return out
+
+    def vote(self, z: Tensor, formula: Formula, precision: str) -> Partial:
+        out = Partial.empty(z, self.cache.num_classes)
+        with self._context(z.device):
+            for rows in self._blocks(z, formula, precision):
+                extents = self._launch(z[rows], formula, precision, out.total[rows], ranking=True)
+                assert extents is not None
+                out.peak[rows] = self._rebase(out.total[rows], extents)
+        return out
+
+    def vote_at_nodes(self, z: Tensor, nodes: Tensor) -> Partial:
+        return TorchPacked(self.cache).vote_at_nodes(z, nodes)
 
     def count_correct(self, query: Tensor, formula: Formula, grid: Grid, targets: Tensor) -> Tensor:
         if self.labels is None:

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from pointtfa_fast.backends import gpu_launch
 from pointtfa_fast.backends.base import Cache
-from pointtfa_fast.backends.gpu_launch import LOG2_E, Labels, ceil_div
+from pointtfa_fast.backends.gpu_launch import Labels, ceil_div
 from pointtfa_fast.backends.grid import MAX_NODES, Grid
+from pointtfa_fast.backends.partial import LOG2_E
 from pointtfa_fast.settings import Formula
 from pointtfa_fast.triton_kernels.search_bounds import search_bounds
 from pointtfa_fast.triton_kernels.search_products import search_products

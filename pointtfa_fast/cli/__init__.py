@@ -58,6 +58,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     add("--discriminant", metavar="W", type=float, help="the linear term's weight (0)")
     add("--shrinkage", metavar="S", type=float, help="of its covariance (0.1)")
     add("--precision", choices=["high", "highest"], help="of the logits (high)")
+    add("--memory-limit", metavar="SIZE", help="such as 1GB; a larger cache streams from its file")
     add("--backend", metavar="B", help="a back end's name (auto)")
     add("--seed", metavar="N", type=int, help="for choosing keys (0)")
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointtfa_fast import checks, config, files, tuning
+from pointtfa_fast import checks, config, files, memory, progress, tuning
 from pointtfa_fast.adapter import Adapter
-from pointtfa_fast.cli import report
+from pointtfa_fast.cli import ranks, report
 from pointtfa_fast.metrics import Evaluation
 from pointtfa_fast.settings import Settings
 
@@ -26,13 +26,34 @@ TITLES = {
 
 
 def run(options: argparse.Namespace) -> int:
-    device = _device(options.device)
+    device = _device(ranks.device_name(options.device))
+    with ranks.joined(device) as group:
+        speaks = group is None or group.rank() == 0
+        with progress.shown(speaks and sys.stderr.isatty()):
+            summary, results = _evaluate(options, device, group)
+    if speaks and options.json:
+        print(json.dumps(summary, default=dataclasses.asdict))
+    elif speaks:
+        _print_summary(summary)
+        report.print_accuracies({TITLES[s]: (r, summary["seconds"][s]) for s, r in results.items()})
+        if "search" in summary:
+            _print_search(**summary["search"])
+        if "tune" in summary:
+            print(f"\n{summary['tune']}")
+    return 0
+
+
+def _evaluate(
+    options: argparse.Namespace, device: torch.device, group: Any
+) -> tuple[dict[str, Any], dict[str, Evaluation]]:
+    if group is not None and options.tune:
+        raise ValueError("--tune needs the whole support set; run it without torchrun")
     timed = report.Stopwatch(device)
     cfg = config.read(options.config) if options.config else {}
     with timed("load"):
         data = files.load(options.data, options.text, options.cache, options.split)
-        support = checks.embeddings("support", data.support).to(device)
-        query = checks.queries("query", checks.embeddings("query", data.query).to(device), support)
+        support = checks.embeddings("support", data.support)
+        query = checks.queries("query", checks.embeddings("query", data.query), support).to(device)
         classes = _count_classes(data)
 
     names = [field.name for field in dataclasses.fields(Settings)]
@@ -42,10 +63,20 @@ def run(options: argparse.Namespace) -> int:
     as_given = data.cache is not None and _trained(support)
 
     def fit(**changes: Any) -> Adapter:
+        model, rows, labels = Adapter(data.text, **settings | changes), support, data.support_labels
+        if group is not None:
+            if as_given:
+                raise ValueError("a cache of trained keys cannot be sharded; run without torchrun")
+            labels, _ = checks.labels("support_labels", labels, rows, classes)
+            mine = ranks.share(
+                group, labels, model.shots is not None, model.memory_limit is not None
+            )
+            return model.fit(rows[mine].to(device), labels[mine], group=group)
+        rows = rows if memory.must_stream(rows, model.memory_limit, device) else rows.to(device)
         if not as_given:
-            return Adapter(data.text, **settings | changes).fit(support, data.support_labels)
+            return model.fit(rows, labels).to(device)
         text = None if data.text is None else data.text.T
-        return Adapter.from_cache(support.T, data.support_labels, text, **settings | changes)
+        return Adapter.from_cache(rows.T, labels, text, **settings | changes).to(device)
 
     with timed("fit"):
         adapter = fit()
@@ -54,7 +85,7 @@ def run(options: argparse.Namespace) -> int:
 
     def evaluate(stage: str, make: Callable[[], Adapter]) -> None:
         with timed(stage):
-            results[stage] = make().evaluate(query, data.query_labels, progress=sys.stderr.isatty())
+            results[stage] = make().evaluate(query, data.query_labels)
 
     def changed(**changes: Any) -> Adapter:
         for name, value in {"refactor": own.refactor, **changes}.items():
@@ -77,14 +108,16 @@ def run(options: argparse.Namespace) -> int:
 
     def tuned() -> Adapter:
         pinned = {name: value for name, value in given.items() if name in tuning.PAPER}
-        model = Adapter(data.text, **settings).tune(support, data.support_labels, **pinned)
+        model = Adapter(data.text, **settings).tune(
+            support.to(device), data.support_labels, **pinned
+        )
         details["tune"] = model.report
         return model
 
     own = adapter.settings
     if data.text is not None:
         text_only = Adapter(data.text, alpha=0, refactor=False, backend=own.backend)
-        evaluate("zero_shot", lambda: text_only.fit(support[:1], [0]))
+        evaluate("zero_shot", lambda: text_only.fit(support[:1].to(device), [0]))
     # Ridge values are solved for CQR or for none.
     again = own.refactor and own.values == "ridge"
     evaluate("no_refactor", lambda: (fit if again else changed)(refactor=False))
@@ -95,7 +128,6 @@ def run(options: argparse.Namespace) -> int:
     if options.tune:
         evaluate("tune", tuned)
 
-    assert adapter.keys is not None
     summary = {
         **_figures([*results.values()][-1]),
         "backend": adapter.active_backend,
@@ -104,7 +136,8 @@ def run(options: argparse.Namespace) -> int:
         "cache": data.cache,
         "split": data.split,
         "support": len(support),
-        "keys": len(adapter.keys),
+        "keys": adapter.key_count,
+        "ranks": 1 if group is None else group.size(),
         "keys_as_given": as_given,
         "dim": support.shape[1],
         "classes": classes,
@@ -114,16 +147,7 @@ def run(options: argparse.Namespace) -> int:
         "seconds": timed.seconds,
         **details,
     }
-    if options.json:
-        print(json.dumps(summary, default=dataclasses.asdict))
-        return 0
-    _print_summary(summary)
-    report.print_accuracies({TITLES[s]: (r, timed.seconds[s]) for s, r in results.items()})
-    if "search" in details:
-        _print_search(**details["search"])
-    if "tune" in details:
-        print(f"\n{details['tune']}")
-    return 0
+    return summary, results
 
 
 def _print_search(
@@ -162,7 +186,7 @@ def _count_classes(data: files.Embeddings) -> int:
 
 def _trained(keys: Tensor) -> bool:
     """Whether a cache's keys are further from unit length than half precision leaves them."""
-    return bool((torch.linalg.vector_norm(keys.float(), dim=1) - 1).abs().max() > 0.01)
+    return bool((checks.exact_lengths("support", keys) - 1).abs().max() > 0.01)
 
 
 def _figures(result: Evaluation) -> dict[str, float]:
@@ -172,8 +196,10 @@ def _figures(result: Evaluation) -> dict[str, float]:
 def _print_summary(summary: dict[str, Any]) -> None:
     settings = {**summary["settings"], "shots": summary["settings"]["shots"] or "all"}
     shaping = {name: settings.pop(name) for name in ("shots", "select", "init", "seed")}
-    unused = ["backend", "num_classes"] + ["ridge_lambda", "ridge_text"] * (
-        settings["values"] != "ridge"
+    unused = (
+        ["backend", "num_classes", "class_names"]
+        + ["memory_limit"] * (not settings["memory_limit"])
+        + ["ridge_lambda", "ridge_text"] * (settings["values"] != "ridge")
     )
     for name in unused + ["discriminant", "shrinkage"] * (not settings["discriminant"]):
         del settings[name]
@@ -192,7 +218,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
             + (", used as given" if summary["keys_as_given"] else "")
             + f": {listed(shaping)}",
             "Settings": listed(settings),
-            "Back end": summary["kernels"],
+            "Back end": summary["kernels"]
+            + f", on each of {summary['ranks']} ranks" * (summary["ranks"] > 1),
             "Time": ", ".join(
                 f"{s} {report.duration(summary['seconds'][s])}" for s in ("load", "fit")
             ),

@@ -78,7 +78,10 @@ def make_folds(
     index, kept = torch.from_numpy(picked).to(device), torch.from_numpy(classes).to(device)
     renumber = support.values.new_full((support.classes,), -1)
     renumber[kept] = torch.arange(len(kept), device=device)
-    rows, labels = checks.normalize_(support.rows[index]), renumber[support.values[index]]
+    rows, labels = (
+        checks.unit_rows("features", support.rows[index]),
+        renumber[support.values[index]],
+    )
     text = None if support.text is None else checks.unit_rows("text_weights", support.text[kept])
     backend = backends.choose(settings.backend, device)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pointtfa_fast import backends, closed_form
 from pointtfa_fast.backends.base import Cache
-from pointtfa_fast.backends.portable import working_dtype
+from pointtfa_fast.backends.merged import working_dtype
 from pointtfa_fast.closed_form import Moments, Ridge, wide
 from pointtfa_fast.settings import Formula, Settings
 from pointtfa_fast.tuning.folds import Folds, Split

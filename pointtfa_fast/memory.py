@@ -1,0 +1,43 @@
+"""Memory limits, and whether a cache can be packed within one."""
+
+import math
+import os
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LEAST_LIMIT = 2**16
+PACKED_BYTES = 8
+"""For each entry of the keys: the float32 copy and a back end's own, rounded up."""
+
+
+def parse(name: str, value: Any) -> int:
+    """Bytes, from a number or from text such as "1GB" (10⁹) or "512MiB"."""
+    found = re.fullmatch(r"([\d.]+(?:e\+?\d+)?) *([kmgt]?)(i?)b?", str(value).strip().lower())
+    try:
+        base = 1024 if found and found[3] else 1000
+        size = int(float(found[1]) * base ** " kmgt".index(found[2] or " ")) if found else 0
+    except (ValueError, OverflowError):
+        size = 0
+    if size < LEAST_LIMIT:
+        raise ValueError(f"{name} is {value!r}; use a size from 64KiB, such as '1GB', or None")
+    return size
+
+
+def limit_for(given: int | None, device: torch.device) -> int:
+    """With none given, the device's whole memory."""
+    if given is not None:
+        return given
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows
+        return 2**62
+
+
+def must_stream(rows: Tensor, given: int | None, device: torch.device) -> bool:
+    """Whether packing these rows would leave under a quarter of the limit for anything else."""
+    return PACKED_BYTES * math.prod(rows.shape) > 0.75 * limit_for(given, device)

@@ -1,0 +1,24 @@
+"""Progress bars, which appear only where they were asked for and the work takes over a second."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+_wanted = ContextVar("progress", default=False)
+
+
+@contextmanager
+def shown(wanted: bool) -> Iterator[None]:
+    token = _wanted.set(wanted or _wanted.get())
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+
+
+def steps(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    return tqdm(items, description, total, leave=False, delay=1) if _wanted.get() else items

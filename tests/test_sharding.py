@@ -1,0 +1,143 @@
+"""Real processes on loopback, with the gloo transport."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from pointtfa_fast import Adapter
+from tests.support import ROOT, assert_labels_match, assert_within, exact_terms, hard, small
+
+pytestmark = pytest.mark.skipif(
+    not dist.is_available() or sys.platform != "linux", reason="needs gloo on Linux"
+)
+DATA = small(900, 130, 64, 9)
+SHARES = [slice(0, 0), slice(0, 800), slice(800, 900)]  # the first rank has no keys
+
+
+def fit(rank, data=DATA, shares=SHARES, **settings):
+    adapter, own = Adapter(data.text, **{"shots": None, **settings}), shares[rank]
+    return adapter.fit(data.support[own], data.support_labels[own], group=dist.group.WORLD)
+
+
+def results(rank):
+    for settings in ({}, {"balance": True, "refactor": False}, {"zero_shot_query": "raw"}):
+        adapter, terms = fit(rank, **settings), exact_terms(DATA, **settings)
+        assert (adapter.key_count, len(adapter.keys)) == (900, len(DATA.support[SHARES[rank]]))
+        assert_within(adapter(DATA.query), terms, 1e-3)
+        assert_labels_match(copy.deepcopy(adapter).predict(DATA.query), terms)
+    assert adapter(DATA.query[:0]).shape == (0, 9)
+    mixed = fit(
+        rank,
+        precision="highest",
+        backend=["auto", "auto", "torch"][rank],
+        memory_limit=[None, "100kB", None][rank],
+    )
+    assert_within(mixed(DATA.query), exact_terms(DATA), 1e-4)
+
+    for shots in (None, 5):
+        sharded, alone = (
+            fit(rank, shots=shots),
+            Adapter(DATA.text, shots=shots).fit(DATA.support, DATA.support_labels),
+        )
+        if shots:
+            assert torch.equal(sharded.keys, alone.keys[alone.key_labels % 3 == rank])
+        axes = DATA.query, DATA.query_labels, np.linspace(0.1, 15, 40), [0.5, 5, 20]
+        found, wanted = sharded.search(*axes), alone.search(*axes)
+        assert (found.grid - wanted.grid).abs().max() < 1.5 / 130
+        assert found.correct == wanted.correct
+
+    # Classes lie on one rank each, and their near twins on another.
+    data = hard("between", 150, 300, 64, 5, spread=1.0)
+    twins = torch.cat([data.support, data.support * (1 + 3e-4 * DATA.support[:150].sign())])
+    data = type(data)(
+        twins, torch.cat([data.support_labels, data.support_labels + 5]), data.query, None
+    )
+    halves = [slice(0, 150), slice(0, 0), slice(150, 300)]
+    assert_labels_match(fit(rank, data, halves).predict(data.query), exact_terms(data))
+    settings = {"beta": 2000, "refactor": False}
+    assert_labels_match(
+        fit(rank, data, halves, **settings).predict(data.query),
+        exact_terms(data, relative=True, **settings),
+    )
+
+
+def refusals(rank):
+    """Each mistake is made on one rank. All must refuse, and all must carry on afterwards."""
+    adapter, odd, world = fit(rank), rank == 2, dist.group.WORLD
+    before, rows, labels = adapter(DATA.query), DATA.support[:50], DATA.support_labels[:50]
+    mistakes = {
+        "features row 0 is all zero": lambda: adapter.fit(rows * (not odd), labels, group=world),
+        "width is 9 on rank 2": lambda: Adapter().fit(
+            rows[:, :9] if odd else rows, labels, group=world
+        ),
+        "shots is 3 on rank 2": lambda: fit(rank, shots=3 if odd else 4),
+        "empty on every rank": lambda: adapter.fit(rows[:0], labels[:0], group=world),
+        "need every row in one process": lambda: fit(rank, values="ridge"),
+        r"must be \[..., 64\]": lambda: adapter(rows[:, :9] if odd else rows),
+        "queries is .* on rank 2": lambda: adapter.predict(rows.flip(0) if odd else rows),
+        r"labels\[0\] is -1": lambda: adapter.evaluate(rows, labels * 0 - int(odd)),
+        "betas is .* on rank 2": lambda: adapter.search(rows, labels, [1 + odd]),
+        "queries row 0 is all zero": lambda: adapter.predict(rows * 0),
+        "only its share": lambda: adapter.save(os.devnull),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            mistake()
+    assert torch.equal(adapter(DATA.query), before)
+
+
+def death(rank):
+    adapter = fit(rank)
+    if rank == 2:  # in the middle of a call
+        adapter._engine.packed.own.vote = lambda *_: os._exit(9)
+    adapter(DATA.query)
+
+
+def run_ranks(scenario, folder):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.test_sharding", scenario, str(folder / "store")]
+    ranks = [
+        subprocess.Popen(
+            [*command, str(rank)], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
+        )
+        for rank in range(3)
+    ]
+    try:
+        return [(process.communicate(timeout=180)[1], process.returncode) for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+@pytest.mark.parametrize("scenario", ["results", "refusals"])
+def test_every_rank_passes(scenario, tmp_path):
+    outcomes = run_ranks(scenario, tmp_path)
+    assert [status for _, status in outcomes] == [0, 0, 0], "\n".join(
+        errors for errors, _ in outcomes
+    )
+
+
+def test_a_rank_that_dies_ends_the_others(tmp_path):
+    *survivors, (_, status) = run_ranks("death", tmp_path)
+    assert status == 9
+    for errors, status in survivors:
+        assert status
+        assert "ConnectionError: another rank has stopped" in errors
+
+
+def test_a_group_must_be_one():
+    with pytest.raises(TypeError, match="pass a process group"):
+        Adapter().fit(DATA.support, DATA.support_labels, group=True)
+
+
+if __name__ == "__main__":
+    scenario, store, rank = sys.argv[1:]
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=3)
+    globals()[scenario](int(rank))
+    dist.destroy_process_group()
