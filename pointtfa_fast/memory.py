@@ -1,6 +1,5 @@
 """Memory limits, and whether a cache can be packed within one."""
 
-import math
 import os
 import re
 from typing import Any
@@ -40,4 +39,5 @@ def limit_for(given: int | None, device: torch.device) -> int:
 
 def must_stream(rows: Tensor, given: int | None, device: torch.device) -> bool:
     """Whether packing these rows would leave under a quarter of the limit for anything else."""
-    return PACKED_BYTES * math.prod(rows.shape) > 0.75 * limit_for(given, device)
+    converted = 0 if rows.dtype is torch.float32 and rows.is_contiguous() else 4
+    return (PACKED_BYTES + converted) * rows.numel() > 0.75 * limit_for(given, device)
