@@ -6,17 +6,30 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pointtfa_fast import dropin, ops, reference
     from pointtfa_fast.adapter import Adapter
+    from pointtfa_fast.clouds.embedding import embed_clouds, read_prompts, text_classifier
     from pointtfa_fast.metrics import Evaluation
     from pointtfa_fast.search import SearchResult
     from pointtfa_fast.tuning.report import TuneReport
 
-__all__ = ["Adapter", "Evaluation", "SearchResult", "TuneReport", "dropin", "ops", "reference"]
+__all__ = [
+    "Adapter",
+    "Evaluation",
+    "SearchResult",
+    "TuneReport",
+    "dropin",
+    "embed_clouds",
+    "ops",
+    "read_prompts",
+    "reference",
+    "text_classifier",
+]
 
 _HOMES = {
     "Adapter": "adapter",
     "Evaluation": "metrics",
     "SearchResult": "search",
     "TuneReport": "tuning.report",
+    **dict.fromkeys(["embed_clouds", "read_prompts", "text_classifier"], "clouds.embedding"),
 }
 
 

@@ -4,7 +4,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pointtfa_fast import checks
+from pointtfa_fast.extras import MissingExtra
 
 REQUIRED = ("support", "support_labels", "query", "query_labels")
 VALIDATION = ("val", "val_labels")
@@ -33,6 +34,23 @@ class Embeddings:
     val_labels: Tensor | None = None
     cache: str | None = None  # in a cache folder, the keys file that was read
     split: str | None = None  # and the split
+    classes: list[str] | None = None  # their names
+
+    def count_classes(self) -> int:
+        """Checks the labels under the names they have in the file."""
+        known = None
+        if self.text is not None:
+            checks.text_matches(checks.matrix("text", self.text, "[C, D]"), "support", self.support)
+            known = len(self.text)
+        _, classes = checks.labels_or_values(
+            "support_labels", self.support_labels, self.support, known
+        )
+        if self.support_labels.ndim == 2 and self.support_labels.shape[1] > 1:
+            known = classes
+        if self.val is not None:
+            val = checks.queries("val", self.val, self.support)
+            classes = max(classes, checks.labels("val_labels", self.val_labels, val, known)[1])
+        return max(classes, checks.labels("query_labels", self.query_labels, self.query, known)[1])
 
 
 def load(
@@ -53,7 +71,22 @@ def load(
         found["text"] = _single_array(text, "text")
     if len({name in found for name in VALIDATION}) > 1:
         raise ValueError(f"{path} must hold both val and val_labels, or neither")
-    return Embeddings(**found)
+    return Embeddings(**found, classes=_saved_class_names(path))
+
+
+def class_names(array: Any) -> list[str]:
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in array.ravel()]
+
+
+def _saved_class_names(path: Path) -> list[str] | None:
+    """The `classes` of an .npz file or an .npy folder. Pickled names are not read."""
+    with blaming(path), suppress(ValueError):
+        if (path / "classes.npy").is_file():
+            return class_names(np.load(path / "classes.npy"))
+        if path.suffix.lower() == ".npz" and path.is_file():
+            with np.load(path) as archive:
+                return class_names(archive["classes"]) if "classes" in archive else None
+    return None
 
 
 def _named_arrays(path: Path) -> dict[str, Any]:
@@ -146,11 +179,21 @@ def _torch_load(path: Path) -> Any:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path | str) -> Iterator[None]:
     try:
         yield
+    except MissingExtra:
+        raise
     except Exception as error:  # each library has its own exceptions for a damaged file
         cause = str(error).strip().split("\n")[0] or type(error).__name__
-        if not isinstance(error, ValueError | TypeError | PermissionError | MemoryError):
+        if not isinstance(
+            error,
+            ValueError
+            | TypeError
+            | PermissionError
+            | FileNotFoundError
+            | IsADirectoryError
+            | MemoryError,
+        ):
             cause = f"it is truncated or damaged ({cause.split('. ')[0]})"
         raise ValueError(f"cannot read {path}: {cause}") from None

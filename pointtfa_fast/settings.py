@@ -115,7 +115,7 @@ def check(name: str, value: Any, called: str | None = None) -> Any:
     if name == "class_names" and value is not None:
         names = () if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
         if not names or not all(isinstance(each, str) for each in names):
-            raise TypeError(f"{called} is {value!r}; use a list of strings, one for each class")
+            raise TypeError(f"{called} is {value!r}; use a list of strings")
         return tuple(map(str, names))
     if name == "seed":
         return _whole(called, value, -math.inf, "a whole number")

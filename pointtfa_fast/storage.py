@@ -2,15 +2,13 @@
 
 import dataclasses
 import json
-import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 
+from pointtfa_fast import atomic
 from pointtfa_fast.settings import Settings
 from pointtfa_fast.state import State
 from pointtfa_fast.tuning.report import TuneReport
@@ -35,20 +33,8 @@ def write(path: Path, state: State, settings: Settings, report: TuneReport | Non
         "report": json.dumps(report and dataclasses.asdict(report)),
     }
     tensors = {name: x.cpu().contiguous() for name, x in state._asdict().items() if x is not None}
-    path = path.resolve()  # so that a link stays a link
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"cannot save to {path}; name a file in a folder that exists")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.touch()
-        mode = draft.stat().st_mode
+    with atomic.replacing(path) as draft:
         safetensors.torch.save_file(tensors, draft, metadata)
-        shutil.copymode(path, draft) if path.exists() else draft.chmod(mode)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: Path) -> Saved:

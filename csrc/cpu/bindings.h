@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "ceiling.h"
+#include "farthest.h"
 #include "kmeans.h"
 #include "pipeline.h"
 
@@ -140,6 +141,12 @@ inline void bind(py::module_& module) {
   module.def("count_correct", &count_correct, ReleaseGil());
   module.def("sum_at_nodes", &sum_at_nodes, ReleaseGil());
   module.def("kmeans", &kmeans, ReleaseGil());
+  module.def(
+      "farthest_points",
+      [](Address points, int count, int wanted, Address chosen) {
+        farthest_points(at<float>(points), count, wanted, at<int64_t>(chosen));
+      },
+      ReleaseGil());
   module.def("ceilings", [] {
     return std::tuple(measure_ceiling<float>(), measure_ceiling<int16_t>(),
                       measure_ceiling<int8_t>());

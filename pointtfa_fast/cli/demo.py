@@ -5,10 +5,11 @@ import timeit
 
 import torch
 
-from pointtfa_fast import reference, shapes
+from pointtfa_fast import reference
 from pointtfa_fast.adapter import Adapter
 from pointtfa_fast.cli import report
-from pointtfa_fast.encoder import FourierEncoder
+from pointtfa_fast.clouds import shapes
+from pointtfa_fast.clouds.encoder import FourierEncoder
 
 SUPPORT_PER_CLASS = 400
 QUERIES_PER_CLASS = 200

@@ -26,7 +26,7 @@ TITLES = {
 
 
 def run(options: argparse.Namespace) -> int:
-    device = _device(ranks.device_name(options.device))
+    device = report.device(ranks.device_name(options.device))
     with ranks.joined(device) as group:
         speaks = group is None or group.rank() == 0
         with progress.shown(speaks and sys.stderr.isatty()):
@@ -54,7 +54,7 @@ def _evaluate(
         data = files.load(options.data, options.text, options.cache, options.split)
         support = checks.embeddings("support", data.support)
         query = checks.queries("query", checks.embeddings("query", data.query), support).to(device)
-        classes = _count_classes(data)
+        classes = data.count_classes()
 
     names = [field.name for field in dataclasses.fields(Settings)]
     given = {name: getattr(options, name) for name in names if name in options}
@@ -159,29 +159,6 @@ def _print_search(
         print("A search on the labels that it reports flatters the result. --tune needs none.")
     if edges:
         print(f"That point is on the grid's edge in {' and '.join(edges)}; try a wider grid.")
-
-
-def _device(name: str) -> torch.device:
-    try:
-        return torch.zeros(1, device=name).add(1).device if name != "meta" else torch.device("")
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).split("\n")[0].split(". ")[0]
-        raise ValueError(f"--device {name} cannot be used ({cause}); try --device cpu") from None
-
-
-def _count_classes(data: files.Embeddings) -> int:
-    """Checks the labels under the names they have in the file."""
-    known = None
-    if data.text is not None:
-        checks.text_matches(checks.matrix("text", data.text, "[C, D]"), "support", data.support)
-        known = len(data.text)
-    _, classes = checks.labels_or_values("support_labels", data.support_labels, data.support, known)
-    if data.support_labels.ndim == 2 and data.support_labels.shape[1] > 1:
-        known = classes
-    if data.val is not None:
-        val = checks.queries("val", data.val, data.support)
-        classes = max(classes, checks.labels("val_labels", data.val_labels, val, known)[1])
-    return max(classes, checks.labels("query_labels", data.query_labels, data.query, known)[1])
 
 
 def _trained(keys: Tensor) -> bool:

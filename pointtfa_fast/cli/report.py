@@ -11,6 +11,14 @@ from pointtfa_fast.adapter import Adapter
 from pointtfa_fast.metrics import Evaluation
 
 
+def device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).add(1).device if name != "meta" else torch.device("")
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).split("\n")[0].split(". ")[0]
+        raise ValueError(f"--device {name} cannot be used ({cause}); try --device cpu") from None
+
+
 class Stopwatch:
     """Times named stages, waiting for the device at the end of each."""
 

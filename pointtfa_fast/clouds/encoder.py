@@ -25,9 +25,9 @@ class FourierEncoder(torch.nn.Module):
         self.register_buffer("frequencies", torch.tensor(normal / bandwidth).float().view(3, -1))
 
     def forward(self, points: Tensor) -> Tensor:
-        """[B, N, 3] to [B, dim]."""
+        """[B, N, 3 or more] to [B, dim]."""
         embeddings = []
         for batch in points.split(max(1, 2048 // points.shape[1])):  # angles stay in the L2 cache
-            angles = batch @ self.frequencies
+            angles = batch[..., :3] @ self.frequencies
             embeddings.append(torch.cat([angles.cos().mean(dim=1), angles.sin_().mean(dim=1)], 1))
         return torch.cat(embeddings)

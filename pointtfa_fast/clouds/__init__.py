@@ -1,0 +1,1 @@
+"""From point clouds and class names to embeddings."""

@@ -1,0 +1,164 @@
+"""The support memory and the text classifier, from any encoder."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler
+
+from pointtfa_fast import checks
+from pointtfa_fast.files import blaming
+from pointtfa_fast.progress import shown, steps
+from pointtfa_fast.settings import check
+
+TEMPLATES = ("point cloud of {}",)
+
+
+class Embedded(NamedTuple):
+    features: Tensor  # float32 [N, D], unit rows
+    labels: Tensor | None  # int64 [N], if the batches had them
+
+
+def _unwrapped(model: Any) -> Any:
+    wrappers = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+    return model.module if isinstance(model, wrappers) else model
+
+
+@contextmanager
+def _running(model: Any, device: torch.device | str | None) -> Iterator[torch.device | None]:
+    """Eval mode with no gradients, on `device` or the model's own. Modes are restored after."""
+    module = getattr(model, "__self__", model)  # a bound method's
+    modes = {}
+    if isinstance(module, torch.nn.Module):
+        modes = {part: part.training for part in module.modules()}
+        if device is not None:
+            module.to(device)
+        device = next((x.device for x in chain(module.parameters(), module.buffers())), device)
+        module.eval()
+    try:
+        with torch.no_grad():
+            yield None if device is None else torch.device(device)
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def _rows(name: str, output: Any, count: int) -> Tensor:
+    rows = checks.embeddings(f"{name}'s output", output)
+    if len(rows) != count:
+        raise ValueError(
+            f"{name} gave shape {list(rows.shape)} for {count} inputs; it must give [{count}, D]"
+        )
+    return rows.float()
+
+
+def embed_clouds(
+    encoder: Any,
+    clouds: Iterable[Any],
+    *,
+    batch_size: int = 64,
+    device: torch.device | str | None = None,
+    passes: int = 1,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    progress: bool = False,
+) -> Embedded:
+    """Embeds clouds, as they are given, with `encoder.encode_pc` or else `encoder` itself.
+
+    Args:
+        encoder: Maps float32 [B, N, channels] to [B, D].
+        clouds: An array [count, N, channels], or a DataLoader or other iterable of batches, each
+            points or (points, labels, ...) like ULIP's.
+        batch_size: For an array.
+        device: Where to move the model and run. By default, where its weights are.
+        passes: How many passes to average, before the rows are scaled to unit length.
+        augment: Applied to each batch of points, if the loader does not augment them itself.
+        progress: Whether to show a bar on long runs.
+    """
+    passes, batch_size = check("k", passes, "passes"), check("k", batch_size, "batch_size")
+    if isinstance(clouds, Tensor | np.ndarray):
+        clouds = checks.tensor("clouds", clouds).split(batch_size)
+    if passes > 1 and isinstance(clouds, DataLoader) and isinstance(clouds.sampler, RandomSampler):
+        raise ValueError("passes are averaged row by row, so the DataLoader needs shuffle=False")
+    model = _unwrapped(encoder)
+    encode = getattr(model, "encode_pc", model)
+
+    def one_pass(device: torch.device | None) -> Embedded:
+        features, labels = [], []
+        for batch in steps(clouds, "Embedding"):
+            points, *rest = batch if isinstance(batch, tuple | list) else (batch,)
+            points = checks.tensor("clouds", points)
+            if points.ndim != 3:
+                raise ValueError(f"clouds has a batch of shape {list(points.shape)}; use [B, N, 3]")
+            points = points.to(device or points.device, torch.float32, copy=True)
+            features.append(
+                _rows("the encoder", encode(augment(points) if augment else points), len(points))
+            )
+            labels += [checks.labels("labels", own, features[-1], None)[0] for own in rest[:1]]
+        if not features:
+            raise ValueError("clouds is empty, or is an iterator that an earlier pass used up")
+        return Embedded(torch.cat(features), torch.cat(labels) if labels else None)
+
+    with _running(model, device) as own_device, shown(progress):
+        total, labels = one_pass(own_device)
+        for _ in range(passes - 1):
+            features, again = one_pass(own_device)
+            if features.shape != total.shape or not (
+                labels is None or again is None or labels.equal(again)
+            ):
+                raise ValueError(
+                    "clouds came in another order on a later pass; do not shuffle them"
+                )
+            total += features
+    return Embedded(checks.unit_rows("the encoder's output", total), labels)
+
+
+def text_classifier(
+    model: Any,
+    tokenizer: Callable[[list[str]], Tensor],
+    class_names: Sequence[str],
+    templates: Sequence[str] = TEMPLATES,
+    *,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """[C, D]: for each class, the unit mean of its prompts' unit embeddings.
+
+    `model` has `encode_text`, or is that function. Each template has `{}` where the name goes.
+    """
+    names, templates = (
+        check("class_names", class_names),
+        check("class_names", templates, "templates"),
+    )
+    if lacking := [template for template in templates if "{}" not in template]:
+        raise ValueError(f"the template {lacking[0]!r} has no {{}} for the class's name")
+    model = _unwrapped(model)
+    encode, rows = getattr(model, "encode_text", model), []
+    with _running(model, device) as own_device:
+        for name in steps(names, "Text"):
+            tokens = tokenizer([template.replace("{}", name) for template in templates])
+            if isinstance(tokens, Tensor):  # ULIP's tokenizer drops the batch of a single prompt
+                tokens = torch.atleast_2d(tokens).to(own_device or tokens.device)
+            prompts = _rows("encode_text", encode(tokens), len(templates))
+            rows.append(checks.unit_rows(f"the text of {name!r},", prompts).mean(dim=0))
+    return checks.unit_rows("the text classifier", torch.stack(rows))
+
+
+def read_prompts(path: str | os.PathLike[str], key: str | None = None) -> list[str]:
+    """One list of ULIP's labels.json or templates.json. `key` is needed if there are several."""
+    with blaming(Path(path)):
+        lists = json.loads(Path(path).read_bytes())
+        if not isinstance(lists, dict) or not lists:
+            raise ValueError("it must be an object that maps names to lists of strings")
+        if key is None and len(lists) == 1:
+            key = next(iter(lists))
+        if key not in lists:
+            raise ValueError(f"choose one of its keys: {', '.join(lists)}")
+        if lists[key] is None:
+            raise ValueError(f"{key} is null; use a list of strings")
+        return list(check("class_names", lists[key], key))

@@ -1,0 +1,128 @@
+"""Preparing clouds, and embedding them and class names from Python."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from pointtfa_fast import embed_clouds, read_prompts, text_classifier
+from pointtfa_fast.backends import cpu
+from pointtfa_fast.clouds import sampling
+from pointtfa_fast.reference import unit
+from tests.support import randn
+
+CLOUDS, LABELS = randn(10, 30, 3), torch.arange(10) % 3
+
+
+@pytest.mark.parametrize("isa", ["", "avx2", "none"])
+@given(count=st.integers(1, 150), share=st.floats(0.01, 1), grid=st.booleans())
+def test_each_point_is_the_farthest_from_those_before(monkeypatch, isa, count, share, grid):
+    monkeypatch.setenv(cpu.ISA_VARIABLE, isa)
+    points = randn(count, 3).round() if grid else randn(count, 3)
+    chosen = sampling.farthest_points(points.numpy(), max(1, int(share * count)))
+    assert chosen[0] == 0
+    squares = (points[:, None] - points).square().sum(dim=2)
+    for step in range(1, len(chosen)):
+        nearest = squares[chosen[:step]].amin(dim=0)
+        assert nearest[chosen[step]] >= nearest.max() * (1 - 1e-6)
+
+
+@pytest.mark.parametrize("count", [20, 50, 120])
+def test_prepare(count):
+    cloud = randn(50, 6).double().numpy()
+    points = sampling.prepare(cloud, count, height=True)
+    assert (points.shape, points.dtype) == ((count, 4), np.float32)
+    np.testing.assert_allclose(points[:50, :3].mean(axis=0), 0, atol=1e-6)
+    assert np.linalg.norm(points[:, :3], axis=1).max() == pytest.approx(1)
+    np.testing.assert_allclose(points[:, 3], points[:, 1] - points[:, 1].min(), atol=1e-6)
+    np.testing.assert_allclose(sampling.prepare(cloud * 1e3 + 1e9, count), points[:, :3], atol=1e-5)
+    np.testing.assert_allclose(sampling.prepare(cloud, count, z_up=True)[:, 1], points[:, 2])
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.dropout = torch.nn.Parameter(randn(3, 8)), torch.nn.Dropout()
+        self.frozen = torch.nn.Dropout().eval()
+
+    def encode_pc(self, points):
+        return self.dropout(points.mul_(2) @ self.weight).amax(dim=1)
+
+    def encode_text(self, tokens):
+        return self.dropout(tokens.float() @ self.weight)
+
+
+def tokenize(prompts):
+    return torch.tensor([[len(p), p.count("a"), ord(p[-1])] for p in prompts]).squeeze(0)
+
+
+def ulip_loader(**options):
+    return DataLoader(
+        [(x, np.int32(y), "name") for x, y in zip(CLOUDS, LABELS, strict=True)], 4, **options
+    )
+
+
+def test_every_way_in():
+    model, before = Model(), CLOUDS.clone()
+    expected = unit((CLOUDS @ model.weight).amax(dim=1)).detach()
+    for encoder in (
+        model,
+        model.encode_pc,
+        torch.nn.DataParallel(model) if not torch.cuda.is_available() else model,
+    ):
+        for clouds in (CLOUDS, CLOUDS.double().numpy(), ulip_loader()):
+            features, labels = embed_clouds(encoder, clouds, batch_size=3)
+            torch.testing.assert_close(features, expected)
+            assert labels.equal(LABELS) if isinstance(clouds, DataLoader) else labels is None
+    assert (model.training, model.dropout.training, model.frozen.training) == (True, True, False)
+    assert CLOUDS.equal(before)
+
+
+def test_passes_are_averaged_before_scaling():
+    shifts = iter([1, 5])
+    found = embed_clouds(lambda x: x[:, 0], CLOUDS, passes=2, augment=lambda x: x + next(shifts))
+    torch.testing.assert_close(found.features, unit(CLOUDS[:, 0] + 3))
+
+
+@pytest.mark.parametrize(
+    ("encoder", "clouds", "message"),
+    [
+        (Model(), ulip_loader(shuffle=True), "shuffle=False"),
+        (Model(), iter([CLOUDS]), "used up"),
+        (Model(), CLOUDS[0], r"use \[B, N, 3\]"),
+        (lambda x: x[0], CLOUDS, r"must give \[10, D\]"),
+        (lambda x: x[:, 0] * torch.nan, CLOUDS, "output row 0 holds NaN"),
+    ],
+)
+def test_refusals(encoder, clouds, message):
+    with pytest.raises(ValueError, match=message):
+        embed_clouds(encoder, clouds, passes=2)
+
+
+def test_text_classifier():
+    model, names, templates = Model(), ["chair", "{vase}"], ["a {}", "{} in 3D {braces}"]
+
+    def embedded(*prompts):
+        return unit(unit(torch.atleast_2d(tokenize(prompts)).float() @ model.weight).mean(dim=0))
+
+    expected = torch.stack([embedded(f"a {n}", f"{n} in 3D {{braces}}") for n in names]).detach()
+    torch.testing.assert_close(text_classifier(model, tokenize, names, templates), expected)
+    torch.testing.assert_close(
+        text_classifier(model, tokenize, names)[0], embedded("point cloud of chair").detach()
+    )
+    with pytest.raises(ValueError, match=r"has no \{\}"):
+        text_classifier(model, tokenize, names, ["a shape"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_read_prompts(tmp_path, encoding):
+    path = tmp_path / "labels.json"
+    path.write_text(json.dumps({"one": ["café"], "two": [1]}, ensure_ascii=False), encoding)
+    assert read_prompts(path, "one") == ["café"]
+    for key, message in ((None, "one of its keys: one, two"), ("two", "list of strings")):
+        with pytest.raises(ValueError, match=f"labels.json: .*{message}"):
+            read_prompts(path, key)

@@ -1,0 +1,277 @@
+"""`pointtfa-fast embed`, on every layout that it reads."""
+
+import json
+import os
+import pickle
+import shutil
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import trimesh
+
+from pointtfa_fast import cli, embed_clouds
+from pointtfa_fast.clouds import sampling, shape_files
+from pointtfa_fast.clouds.encoder import FourierEncoder
+from tests.support import ROOT, randn, run_python
+
+NAMES = ["bowl", "night_stand"]
+SIDES = {
+    "train": (randn(4, 40, 6).numpy(), [0, 0, 1, 1]),
+    "test": (randn(2, 40, 6, seed=1).numpy(), [0, 1]),
+}
+
+
+@pytest.fixture
+def embed(tmp_path):
+    def run(clouds, *options):
+        out = tmp_path / "out.npz"
+        assert cli.main(["embed", str(clouds), str(out), "--points", "32", *map(str, options)]) == 0
+        with np.load(out) as file:
+            return dict(file)
+
+    return run
+
+
+@pytest.fixture
+def refusal(tmp_path, capsys):
+    def run(clouds, *options):
+        (out := tmp_path / "out.npz").write_text("earlier")
+        assert cli.main(["embed", str(clouds), str(out), *map(str, options)]) == 1
+        assert out.read_text() == "earlier"
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+def assert_is_the_clean_set(found, names=NAMES):
+    for side, (clouds, labels) in zip(("support", "query"), SIDES.values(), strict=True):
+        prepared = np.stack([sampling.prepare(cloud, 32) for cloud in clouds])
+        np.testing.assert_allclose(
+            found[side], embed_clouds(FourierEncoder(), prepared).features, atol=1e-5
+        )
+        assert found[f"{side}_labels"].tolist() == labels
+    assert found["classes"].tolist()[:2] == names
+
+
+def class_folders(root, write=lambda path, cloud: np.save(path, cloud)):
+    for side, (clouds, labels) in SIDES.items():
+        for i, (cloud, label) in enumerate(zip(clouds, labels, strict=True)):
+            (folder := root / "shapes" / NAMES[label] / side).mkdir(parents=True, exist_ok=True)
+            write(folder / str(i), cloud)
+    return root / "shapes"
+
+
+@pytest.mark.parametrize(
+    ("separator", "ending", "encoding", "columns"),
+    [
+        (",", "\n", "utf-8", 6),
+        (" ", "\r\n", "utf-8-sig", 3),
+        ("\t", "\n\n", "utf-8", 6),
+        (", ", ",\n", "utf-8", 3),
+        (";", "\n", "utf-8", 3),
+    ],
+)
+def test_point_lists(tmp_path, embed, separator, ending, encoding, columns):
+    def write(path, cloud):
+        text = "".join(
+            separator.join(map(repr, row)) + ending for row in cloud[:, :columns].tolist()
+        )
+        path.with_suffix(".TXT").write_bytes(text.encode(encoding))
+        for junk in (
+            ".DS_Store",
+            f"._{path.name}.txt",
+            "Thumbs.db",
+            "../.DS_Store",
+            "../../.DS_Store",
+        ):
+            (path.parent / junk).write_bytes(b"\0\5")
+
+    assert_is_the_clean_set(embed(class_folders(tmp_path, write)))
+
+
+def test_arrays_and_point_plys(tmp_path, embed, capsys):
+    assert_is_the_clean_set(embed(class_folders(tmp_path / "a")))
+    assert "baseline, not ULIP" in capsys.readouterr().out
+    assert cli.main(["eval", str(tmp_path / "out.npz")]) == 0
+    plys = class_folders(
+        tmp_path / "b", lambda path, x: trimesh.PointCloud(x[:, :3]).export(f"{path}.ply")
+    )
+    assert_is_the_clean_set(embed(plys))
+    (support, support_labels), (query, query_labels) = SIDES.values()
+    arrays = {"support_points": support, "support_labels": support_labels, "query_points": query}
+    np.savez(tmp_path / "clouds.npz", **arrays, query_labels=query_labels, classes=NAMES)
+    assert_is_the_clean_set(embed(tmp_path / "clouds.npz"))
+
+
+@pytest.mark.parametrize("kind", ["off", "glued.off", "bom.off", "ply", "obj"])
+def test_meshes_are_sampled_by_area(tmp_path, kind):
+    path = tmp_path / f"slab.{kind}"
+    trimesh.creation.box([10, 10, 0.1]).export(path)
+    if kind == "glued.off":
+        path.write_text(path.read_text().replace("OFF\n", "OFF"))
+    elif kind == "bom.off":
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    points = shape_files.read(path, 2000, seed=0)
+    assert np.isclose(np.abs(points[:, 2]), 0.05).mean() == pytest.approx(200 / 204, abs=0.015)
+    assert np.array_equal(points, shape_files.read(path, 2000, seed=0))
+
+
+@pytest.mark.parametrize("form", ["text", "pickle 2", "pickle 4", "pickle 5"])
+def test_modelnet_resampled(tmp_path, embed, refusal, form):
+    root = tmp_path / "modelnet40_normal_resampled"
+    for name in NAMES:
+        (root / name).mkdir(parents=True)
+    (root / "modelnet40_shape_names.txt").write_text("other\n")
+    (root / "modelnet10_shape_names.txt").write_bytes("\r\n".join([*NAMES, ""]).encode("utf-8-sig"))
+    for side, (clouds, labels) in SIDES.items():
+        ids = [f"{NAMES[label]}_{side}{i}" for i, label in enumerate(labels)]
+        (root / f"modelnet10_{side}.txt").write_text("\n".join(ids))
+        for name, cloud, label in zip(ids, clouds, labels, strict=True) if form == "text" else ():
+            np.savetxt(root / NAMES[label] / f"{name}.txt", cloud, delimiter=",")
+        if form != "text":
+            content = [list(clouds), [np.array([label], np.int32) for label in labels]]
+            (root / f"modelnet10_{side}_8192pts_fps.dat").write_bytes(
+                pickle.dumps(content, int(form[-1]))
+            )
+    assert_is_the_clean_set(embed(root, "--subset", "modelnet10"))
+    assert "--subset: modelnet10, modelnet40" in refusal(root)
+
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (root / "modelnet10_test_8192pts_fps.dat").write_bytes(pickle.dumps(Payload()))
+    assert "only NumPy arrays" in refusal(root, "--subset", "modelnet10")
+    assert not (tmp_path / "ran").exists()
+
+
+def write_h5(path, clouds, labels):
+    path.parent.mkdir(exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file["data"], file["label"] = clouds[..., :3], labels
+
+
+def test_modelnet_hdf5(tmp_path, embed, refusal):
+    root = tmp_path / "modelnet40_ply_hdf5_2048"
+    for side, (clouds, labels) in SIDES.items():
+        for i, part in enumerate((slice(1), slice(1, None))):
+            write_h5(
+                root / f"ply_data_{side}{i}.h5",
+                clouds[part],
+                np.array(labels, np.uint8)[part, None],
+            )
+    (root / "shape_names.txt").write_text("\n".join(NAMES))
+    assert_is_the_clean_set(embed(root))
+    os.truncate(root / "ply_data_test1.h5", 900)
+    assert f"cannot read {root / 'ply_data_test1.h5'}" in refusal(root)
+
+
+@pytest.mark.parametrize("subset", ["OBJ_ONLY", "OBJ_BG", "PB_T50_RS"])
+def test_scanobjectnn(tmp_path, embed, refusal, subset):
+    patterns = {
+        "OBJ_ONLY": "main_split_nobg/{}_objectdataset.h5",
+        "OBJ_BG": "main_split/{}_objectdataset.h5",
+        "PB_T50_RS": "main_split/{}_objectdataset_augmentedrot_scale75.h5",
+    }
+    for name, pattern in patterns.items():
+        for side, (clouds, labels) in zip(("training", "test"), SIDES.values(), strict=True):
+            write_h5(tmp_path / pattern.format(side), clouds if name == subset else -clouds, labels)
+    assert_is_the_clean_set(embed(tmp_path, "--subset", subset), ["bag", "bin"])
+    assert "--subset: OBJ_BG, PB_T50_RS" in refusal(tmp_path / "main_split")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("empty.txt", ""),
+        ("commas.txt", "0,5 0,2 0,1\n0,3 0,4 0,9\n"),
+        ("semicolons.txt", "0,5;0,2;0,1\n0,3;0,4;0,9\n"),
+        ("nan.txt", "0 1 2\nnan 1 2\n"),
+        ("flat.txt", "1 2\n3 4\n"),
+        ("one.txt", "1 2 3\n1 2 3\n"),
+        ("short.off", "OFF\n3 2 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n"),
+        ("noise.ply", "not a mesh"),
+        ("noise.obj", "not a mesh"),
+        ("noise.npy", "not an array"),
+        ("other.stl", "solid"),
+    ],
+)
+def test_an_unreadable_shape_is_named(tmp_path, embed, refusal, capsys, name, content):
+    root = class_folders(tmp_path)
+    (bad := root / "bowl" / "test" / name).write_text(content)
+    assert f"cannot read {bad}" in refusal(root)
+    found = embed(root, "--skip-unreadable")
+    assert str(bad) in capsys.readouterr().err
+    assert found["skipped"].tolist() == [str(bad)]
+    assert_is_the_clean_set(found)
+
+
+def test_bad_layouts_and_options(tmp_path, refusal, monkeypatch):
+    root = class_folders(tmp_path)
+    assert "use module:function" in refusal(root, "--encoder", "models")
+    assert "cannot be found" in refusal(root, "--encoder", "no_such_module:load")
+    assert "--points must be" in refusal(root, "--points", 0)
+    (root / "bowl" / "train" / "a.off").write_text("OFF")
+    monkeypatch.setitem(sys.modules, "trimesh", None)
+    assert '".[clouds]"' in refusal(root, "--skip-unreadable")
+    for name in NAMES:
+        shutil.rmtree(root / name / "test")
+    assert "has no test shapes" in refusal(root)
+    (root / "bowl" / "stray.off").touch()
+    assert "folders named train and test" in refusal(root)
+
+
+def test_an_interrupted_run_keeps_the_earlier_output(tmp_path, monkeypatch):
+    def interrupt(file, **arrays):
+        file.write(b"half")
+        raise KeyboardInterrupt
+
+    root = class_folders(tmp_path)
+    (out := tmp_path / "out.npz").write_text("earlier")
+    monkeypatch.setattr(np, "savez", interrupt)
+    assert cli.main(["embed", str(root), str(out)]) == 130
+    assert (out.read_text(), sorted(tmp_path.iterdir())) == ("earlier", [out, root])
+
+
+def test_a_model_with_text(tmp_path, embed, refusal, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    root, encoder = class_folders(tmp_path), ["--encoder", "examples.ulip_style_model:load"]
+    (tmp_path / "labels.json").write_text(json.dumps({"two": ["cone", "box"], "one": ["cone"]}))
+    (tmp_path / "templates.json").write_text(json.dumps({"only": ["a {}", "the {}"]}))
+    plain = embed(root, *encoder, "--height")
+    named = embed(
+        root,
+        *encoder,
+        "--labels",
+        f"{tmp_path}/labels.json:two",
+        "--templates",
+        tmp_path / "templates.json",
+    )
+    assert plain["text"].shape == named["text"].shape == (2, 512)
+    assert not np.allclose(plain["text"], named["text"])
+    assert "not one for each class" in refusal(
+        root, *encoder, "--labels", f"{tmp_path}/labels.json:one"
+    )
+    assert "no encode_text" in refusal(root, "--templates", tmp_path / "templates.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("modelnet10_meshes", 0.3), ("modelnet40_clouds.npz", 0.5)]
+)
+def test_real_shapes(real_data, tmp_path, capsys, name, least):
+    assert cli.main(["embed", str(real_data / name), str(tmp_path / "a.npz")]) == 0
+    capsys.readouterr()
+    assert cli.main(["eval", str(tmp_path / "a.npz"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] > least
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
+)
+def test_examples(path):
+    done = run_python(path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    assert done.returncode == 0, done.stderr
+    assert "%" in done.stdout
