@@ -19,7 +19,7 @@ CLOUDS, LABELS = randn(10, 30, 3), torch.arange(10) % 3
 
 
 @pytest.mark.parametrize("isa", ["", "avx2", "none"])
-@given(count=st.integers(1, 150), share=st.floats(0.01, 1), grid=st.booleans())
+@given(count=st.integers(1, 150) | st.just(700), share=st.floats(0.01, 1), grid=st.booleans())
 def test_each_point_is_the_farthest_from_those_before(monkeypatch, isa, count, share, grid):
     monkeypatch.setenv(cpu.ISA_VARIABLE, isa)
     points = randn(count, 3).round() if grid else randn(count, 3)

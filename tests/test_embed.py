@@ -190,6 +190,7 @@ def test_scanobjectnn(tmp_path, embed, refusal, subset):
         ("commas.txt", "0,5 0,2 0,1\n0,3 0,4 0,9\n"),
         ("semicolons.txt", "0,5;0,2;0,1\n0,3;0,4;0,9\n"),
         ("nan.txt", "0 1 2\nnan 1 2\n"),
+        ("spreadsheet.txt", "0,1,2\n#N/A,1,2\n3,4,5\n"),
         ("flat.txt", "1 2\n3 4\n"),
         ("one.txt", "1 2 3\n1 2 3\n"),
         ("short.off", "OFF\n3 2 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n"),

@@ -31,13 +31,14 @@ def read(path: Path, samples: int, seed: int) -> npt.NDArray[Any]:
 
 
 def _point_list(path: Path) -> npt.NDArray[np.float64]:
-    lines = [line for line in lines_of(path) if not line.startswith("#")]
+    # A comment needs a space after its mark, since a spreadsheet's #N/A is not one.
+    lines = [line for line in lines_of(path) if line.split()[0] != "#"]
     if not lines:
         raise ValueError("it is empty")
     # One separator throughout, so that a decimal comma is an error and not two numbers.
     delimiter = next((mark for mark in ";," if mark in lines[0]), None)
     lines = [stripped for line in lines if (stripped := line.rstrip(delimiter))]
-    return np.loadtxt(lines, delimiter=delimiter, quotechar='"', ndmin=2)
+    return np.loadtxt(lines, comments=None, delimiter=delimiter, quotechar='"', ndmin=2)
 
 
 def _mesh(path: Path, kind: str, samples: int, seed: int) -> npt.NDArray[np.float64]:
