@@ -33,9 +33,9 @@ DATA = small(700, 130, 64, 9)
 
 def streamed(target, data, **settings):
     """The keys stay on the CPU, wherever the queries are."""
-    adapter = target.adapter(data.text, **{"shots": None, "memory_limit": LIMIT, **settings})
-    adapter.fit(data.support, data.support_labels).to(target.device)
-    assert adapter._engine is None or len(adapter._engine.packed.slices) > 1
+    adapter = Adapter(data.text, **{"shots": None, "memory_limit": LIMIT, **settings})
+    adapter.fit(data.support, data.support_labels).to(target.device).backend = target.backend
+    assert len(adapter._engine.packed.slices) > 1
     return adapter
 
 

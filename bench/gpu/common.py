@@ -13,7 +13,7 @@ import torch
 
 from bench import generated, workloads
 from bench.workloads import Problem
-from pointtfa_fast import Adapter, checks, reference
+from pointtfa_fast import Adapter, backends, checks, reference
 from pointtfa_fast.backends import gpu
 from pointtfa_fast.backends.base import Cache
 from pointtfa_fast.backends.gpu_packed import TritonPacked
@@ -31,7 +31,9 @@ class Setup:
         parser = argparse.ArgumentParser()
         parser.add_argument("--out", type=Path, required=True)
         parser.add_argument("--tiny", action="store_true")
-        return cls(**vars(parser.parse_args()))
+        setup = cls(**vars(parser.parse_args()))
+        backends.choose("triton", setup.device)  # says why, if the kernels cannot run here
+        return setup
 
     @property
     def device(self) -> torch.device:

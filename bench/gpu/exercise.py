@@ -11,8 +11,6 @@ from pointtfa_fast.backends import gpu, gpu_kmeans, gpu_launch
 
 
 def main(setup: Setup) -> None:
-    # Each tensor then has an allocation of its own, whose ends memcheck can see.
-    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     print(setup.describe())
     problem = setup.problem(setup.generate(701, 131, 100, 19))
 
@@ -48,4 +46,6 @@ def main(setup: Setup) -> None:
 
 
 if __name__ == "__main__":
+    # Each tensor then has an allocation of its own, whose ends memcheck can see.
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     main(Setup.from_arguments())
