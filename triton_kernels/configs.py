@@ -47,7 +47,7 @@ def shared_memory(name: str, config: Config) -> int:
     across = config["BLOCK_V"] if kernel == "weighted_sum" else config.get("BLOCK_S", TILE_KEYS)
     stage = (config["BLOCK_Q"] + across) * depth
     if kind == "half":
-        return 2 * stage * config["num_stages"] + 2048
+        return 2 * stage * config["num_stages"] + (10240 if kernel == "label_logits" else 2048)
     # Exact products also hold each operand's two TF32 halves.
     values = across * config["BLOCK_V"] if kernel == "attend" else 0
     return 4 * (stage * (config["num_stages"] + 1) + values)

@@ -234,7 +234,7 @@ def logits_by_label(
     count, classes = closing.logits.shape
     config = tuning("label_logits", halves is None, count)
     if constants["BLOCK_C"] > 16:  # the wider sums need some of the scores' registers
-        config = {**config, "BLOCK_S": min(config["BLOCK_S"], 64)}
+        config = {**config, "BLOCK_S": min(config["BLOCK_S"], 32)}
     grid = ceil_div(count, config["BLOCK_Q"]), ceil_div(classes, constants["BLOCK_C"])
     tile, part_size = config["BLOCK_S"], labels.largest_block
     if part_size > 4 * tile:  # shorter blocks are not worth a second launch

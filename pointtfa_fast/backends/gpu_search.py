@@ -37,7 +37,7 @@ def _products(a: Tensor, b: Tensor, gain: float, bias: Tensor | None = None) -> 
         gain,
         D=a.shape[1],
         BLOCK=64,
-        num_warps=4,
+        num_warps=8,
         num_stages=2,
     )
     return out
